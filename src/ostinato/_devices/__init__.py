@@ -1,0 +1,1 @@
+"""Memory, launching and recording, per device."""

@@ -1,0 +1,106 @@
+"""What the runtime asks of a device.
+
+Each device's package has three functions, which take a provider's options as a mapping of strings, and raise
+InvalidArgument for a bad value:
+
+- `describe() -> list[Description]` lists the hardware present, and never raises.
+- `open_device(options, threads) -> Device` may raise `Unavailable`. With 0 threads, the device chooses.
+- `target_for(architecture, options) -> Target` names a target to compile for, and needs no hardware.
+
+Memory, kernels and records are freed when their last reference goes. A failure raises EPFail and names its cause.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from ostinato._dtypes import Array
+from ostinato._plan.plan import Program, Slot, Target
+
+Memory = TypeVar("Memory")
+Loaded = TypeVar("Loaded")
+Record = TypeVar("Record")
+
+
+class Unavailable(Exception):
+    """The device's package, driver or hardware is missing. The message says which."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """`emulated` hardware, such as a software Vulkan adapter, is used only when asked for by name."""
+
+    name: str
+    target: Target
+    index: int = 0
+    emulated: bool = False
+    properties: Mapping[str, int | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Launch(Generic[Memory, Loaded]):
+    """A step, bound. It must follow the launches numbered in `after`. No size of its grid is 0."""
+
+    kernel: Loaded
+    grid: tuple[int, ...]
+    buffers: tuple[Memory, ...]
+    after: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Work(Generic[Memory, Loaded]):
+    """A segment, bound for a class of sizes.
+
+    `sizes` is an int32 table and `fault` one int32. With `stamps`, launch i leaves the device's clock, in
+    nanoseconds, at its start and its end in elements 2i and 2i + 1 of that uint64 buffer.
+    """
+
+    launches: Sequence[Launch[Memory, Loaded]]
+    sizes: Memory
+    fault: Memory
+    stamps: Memory | None = None
+
+
+class Queue(Protocol[Memory, Loaded, Record]):
+    """Does what it is told in order, by the time that `finish` returns. Any thread may use it, but one at a time."""
+
+    def write(self, memory: Memory, array: Array) -> None:
+        """Copies a C-contiguous array to the start of a buffer. The array may change after `finish`."""
+
+    def read(self, memory: Memory, array: Array) -> None:
+        """Fills a C-contiguous array from the start of a buffer, which is not written again before `finish`."""
+
+    def copy(self, source: Memory, destination: Memory, nbytes: int) -> None: ...
+
+    def launch(self, work: Work[Memory, Loaded]) -> None:
+        """Runs the launches one by one."""
+
+    def record(self, work: Work[Memory, Loaded]) -> Record:
+        """Runs nothing. The record keeps alive all that it refers to, and replays on this queue alone."""
+
+    def replay(self, record: Record) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Device(Protocol[Memory, Loaded, Record]):
+    """Any thread may use a device at any time."""
+
+    @property
+    def description(self) -> Description:
+        """Its target reflects the options that the device was opened with."""
+
+    def can_run(self, target: Target) -> bool:
+        """Whether code that was made for a target, perhaps a lesser one than its own, is right on this device."""
+
+    def allocate(self, nbytes: int, slot: Slot) -> Memory:
+        """At least `nbytes` of zeros, which may be 0. The table of sizes is an input that many steps read."""
+
+    def upload(self, weight: Array) -> Memory:
+        """Memory that kernels only read. The array is C-contiguous and never changes, so it need not be copied."""
+
+    def load(self, programs: Sequence[Program], binaries: Sequence[bytes]) -> list[Loaded]: ...
+
+    def queue(self) -> Queue[Memory, Loaded, Record]: ...

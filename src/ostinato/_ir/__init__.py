@@ -1,0 +1,1 @@
+"""The languages of the compiler: sizes, scalar expressions, tensors and kernels."""

@@ -1,0 +1,391 @@
+"""Integer expressions, for sizes and for indices alike.
+
+A `Dim` is an int, or a polynomial over atoms: symbols, loop axes, quotients, minima and maxima. The form is canonical,
+so `==` tells whether two are the same expression. There is no remainder atom: `a % b` is `a - b * (a // b)`, and so an
+index that a reshape takes apart and a dense layout puts together again cancels by plain addition.
+
+A condition is a Dim too, and holds where it is not negative. `minimum` is then "and", and `maximum` is "or".
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache, reduce
+from typing import Any, ClassVar, NoReturn, TypeAlias
+
+from ostinato._ir.term import Term
+
+Dim: TypeAlias = "int | Symbolic"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Range: TypeAlias = tuple[int, int]
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+MAX_SIZE = 2**31 - 1
+_PROOF_STEPS = 10
+_serial = itertools.count()
+
+
+class Symbolic(Term):
+    """A Dim that is not a constant."""
+
+    __array_ufunc__ = None
+
+    def __add__(self, other: Dim) -> Dim:
+        return self if other == 0 else _polynomial((*terms(self), *terms(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        return self if other == 1 else _product(self, other)
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _quotient(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _quotient(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self} is not known at compile time")
+
+    @cached_property
+    def range(self) -> Range:
+        return self.range_within({})
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        raise NotImplementedError
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        raise NotImplementedError
+
+
+class Atom(Symbolic):
+    @cached_property
+    def order(self) -> tuple[str, int]:
+        return getattr(self, "name", "~"), next(_serial)
+
+
+class Symbol(Atom):
+    """An integer that is known when a run starts, or when a segment ends."""
+
+    name: str
+    low: int = 0
+    high: int = MAX_SIZE
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        return ranges.get(self.name, (self.low, self.high))
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return values[self.name]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Position(Atom):
+    """An index of which only this is known: it is at least 0 and less than `extent`."""
+
+    extent: Dim
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        return 0, max(bounds(self.extent, ranges)[1] - 1, 0)
+
+
+class Axis(Position):
+    """A loop variable."""
+
+    is_leaf: ClassVar[bool] = True
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Quotient(Atom):
+    """Floor division by a divisor that is not negative. Dividing by 0 gives 0."""
+
+    dividend: Dim
+    divisor: Dim
+
+    @classmethod
+    def simplified(cls, *fields: Any) -> Dim:
+        return _quotient(*fields)
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        divisors = bounds(self.divisor, ranges)
+        corners = [a // max(b, 1) for a in bounds(self.dividend, ranges) for b in divisors]
+        corners += [0] * (divisors[0] <= 0)
+        return min(corners), max(corners)
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        divisor = evaluate(self.divisor, values)
+        return evaluate(self.dividend, values) // divisor if divisor else 0
+
+    def __repr__(self) -> str:
+        return f"({_bracketed(self.dividend)} // {_bracketed(self.divisor)})"
+
+
+class Extremum(Atom):
+    """The greater of two Dims if `greatest`, else the lesser."""
+
+    greatest: bool
+    first: Dim
+    second: Dim
+
+    @classmethod
+    def simplified(cls, *fields: Any) -> Dim:
+        return _extremum(*fields)
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        low, high = map(max if self.greatest else min, bounds(self.first, ranges), bounds(self.second, ranges))
+        return low, high
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return (max if self.greatest else min)(evaluate(self.first, values), evaluate(self.second, values))
+
+    def __repr__(self) -> str:
+        return f"{'max' if self.greatest else 'min'}({self.first}, {self.second})"
+
+
+class Polynomial(Symbolic):
+    """A sum of products of atoms, each with a coefficient, highest degree first. The empty product is 1."""
+
+    terms: Terms
+
+    @classmethod
+    def simplified(cls, *fields: Any) -> Dim:
+        products = (product(factors) * coefficient for factors, coefficient in fields[0])
+        return _polynomial(term for each in products for term in terms(each))
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        low = high = 0
+        for factors, coefficient in self.terms:
+            corners = [coefficient]
+            for factor in factors:
+                corners = [a * b for a in (min(corners), max(corners)) for b in bounds(factor, ranges)]
+            low, high = low + min(corners), high + max(corners)
+        return low, high
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return sum(math.prod((atom.evaluate(values) for atom in atoms), start=c) for atoms, c in self.terms)
+
+    def __repr__(self) -> str:
+        products = (" * ".join(map(str, (c, *atoms) if c != 1 or not atoms else atoms)) for atoms, c in self.terms)
+        return " + ".join(products).replace("+ -1 * ", "- ").replace("+ -", "- ")
+
+
+def terms(dim: Dim) -> Terms:
+    if isinstance(dim, Polynomial):
+        return dim.terms
+    if isinstance(dim, Atom):
+        return (((dim,), 1),)
+    return (((), int(dim.__index__())),) if dim else ()  # type: ignore[union-attr]
+
+
+def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
+    return dim if isinstance(dim, int) else dim.evaluate(values)
+
+
+def bounds(dim: Dim, ranges: Mapping[str, Range] | None = None) -> Range:
+    """Limits that a Dim stays within, while its symbols stay within `ranges` or, by default, their own."""
+    if isinstance(dim, int):
+        return dim, dim
+    return dim.range_within(ranges) if ranges else dim.range
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return reduce(lambda a, b: a * b, dims, 1)
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _polynomial(term for dim in dims for term in terms(dim))
+
+
+def minimum(*dims: Dim) -> Dim:
+    return reduce(lambda a, b: _extremum(False, a, b), dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return reduce(lambda a, b: _extremum(True, a, b), dims)
+
+
+def ceil_divide(dividend: Dim, divisor: Dim) -> Dim:
+    return (dividend + divisor - 1) // divisor
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, if the divisor is a factor whatever the symbols are."""
+    whole, rest = _long_division(dividend, divisor)
+    return whole if rest == 0 and divisor != 0 else None
+
+
+def known_factor(dim: Dim) -> int:
+    """The greatest constant that is known to divide a Dim. For 0, which all divide, it is 0."""
+    return math.gcd(*(coefficient for _, coefficient in terms(dim)))
+
+
+def at_most(a: Dim, b: Dim) -> Dim:
+    return b - a
+
+
+def less_than(a: Dim, b: Dim) -> Dim:
+    return b - a - 1
+
+
+def same(a: Dim, b: Dim) -> Dim:
+    return minimum(a - b, b - a)
+
+
+def negation(condition: Dim) -> Dim:
+    return -condition - 1
+
+
+def indicator(condition: Dim) -> Dim:
+    """1 where the condition holds, and 0 elsewhere."""
+    return maximum(minimum(condition + 1, 1), 0)
+
+
+def always(condition: Dim) -> bool:
+    """Whether a condition can be proved. False means only that no proof was found."""
+    return _prove(condition, _PROOF_STEPS)
+
+
+def never(condition: Dim) -> bool:
+    return always(negation(condition))
+
+
+@lru_cache(maxsize=1 << 14)
+def _prove(condition: Dim, steps: int) -> bool:
+    """Puts an atom's worst case in its place, again and again, until the ranges alone decide."""
+    low, high = bounds(condition)
+    if low >= 0 or high < 0 or not steps:
+        return low >= 0
+    atoms = (atom for factors, _ in terms(condition) for atom in factors if not isinstance(atom, Symbol))
+    atom = max(atoms, key=lambda atom: (isinstance(atom, Extremum), isinstance(atom, Quotient)), default=None)
+    if atom is None:
+        return False
+    slope, rest = _long_division(condition, atom)
+    rising = _prove(slope, steps // 2)
+    if any(atom in factors for factors, _ in terms(slope)) or not (rising or _prove(-slope, steps // 2)):
+        return False
+    match atom:
+        case Extremum(greatest, first, second):
+            cases = (_prove(rest + slope * case, steps - 2) for case in (first, second) if steps > 1)
+            return steps > 1 and (any if greatest == rising else all)(cases)
+        case Position(extent):
+            return _prove(rest if rising else rest + slope * (extent - 1), steps - 1)
+        case Quotient(dividend, int(divisor)):
+            worst = dividend - divisor + 1 if rising else dividend
+            if _prove(rest * divisor + slope * worst + divisor - 1, steps - 1):
+                return True
+    return _prove(rest + slope * atom.range[not rising], steps - 1)
+
+
+def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for factors, coefficient in summands:
+        sums[factors] = sums.get(factors, 0) + coefficient
+    kept = [term for term in sums.items() if term[1]]
+    match kept:
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.order for atom in term[0]]))))
+
+
+def _product(a: Dim, b: Dim) -> Dim:
+    pairs = itertools.product(terms(a), terms(b))
+    return _polynomial((tuple(sorted(x + y, key=lambda atom: atom.order)), c * d) for (x, c), (y, d) in pairs)
+
+
+def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """`whole` and `rest`, such that `dividend == whole * divisor + rest`, by cancelling leading terms."""
+    whole: Dim = 0
+    rest = dividend
+    for leading, scale in terms(divisor)[:1]:
+        while parts := [
+            (tuple((Counter(factors) - Counter(leading)).elements()), coefficient // scale)
+            for factors, coefficient in terms(rest)
+            if coefficient % scale == 0 and all(factors.count(atom) >= leading.count(atom) for atom in leading)
+        ]:
+            step = _polynomial(parts)
+            whole, rest = whole + step, rest - step * divisor
+    return whole, rest
+
+
+@lru_cache(maxsize=1 << 14)
+def _quotient(dividend: Dim, divisor: Dim) -> Dim:
+    if divisor == 0:
+        return 0
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    if isinstance(divisor, int) and divisor < 0:
+        return _quotient(-dividend, -divisor)
+    whole, rest = _long_division(dividend, divisor)
+    if rest == 0 or _below(rest, divisor):
+        return whole
+    offset = dict(terms(rest)).get((), 0)
+    if isinstance(divisor, int) and (carry := offset // divisor):
+        return whole + carry + _quotient(rest - carry * divisor, divisor)
+    if isinstance(inner := rest - offset, Quotient):
+        return whole + _quotient(inner.dividend + offset * inner.divisor, inner.divisor * divisor)
+    for factor in _shared_factors(rest, divisor):
+        coarse, fine = _long_division(rest, factor)
+        if fine == 0 or _below(fine, factor):
+            return whole + _quotient(coarse, _long_division(divisor, factor)[0])
+    return whole + Quotient(rest, divisor)
+
+
+def _below(index: Dim, limit: Dim) -> bool:
+    return always(index) and always(less_than(index, limit))
+
+
+def _shared_factors(dividend: Dim, divisor: Dim) -> Iterable[Dim]:
+    """Factors of the divisor that also divide some term of the dividend."""
+    for factors, coefficient in terms(dividend):
+        shared = Counter(factors)
+        for others, _ in terms(divisor):
+            shared &= Counter(others)
+        factor = product(atom for atom in shared.elements() if atom.range[0] >= 0)
+        factor *= math.gcd(coefficient, known_factor(divisor))
+        if factor != 1:
+            yield factor
+
+
+def _extremum(greatest: bool, first: Dim, second: Dim) -> Dim:
+    if always(at_most(first, second)):
+        return second if greatest else first
+    if always(at_most(second, first)):
+        return first if greatest else second
+    first, second = sorted((first, second), key=_sort_key)
+    return Extremum(greatest, first, second)
+
+
+def _sort_key(dim: Dim) -> tuple[bool, list[tuple[list[tuple[str, int]], int]]]:
+    return isinstance(dim, int), [([atom.order for atom in factors], c) for factors, c in terms(dim)]
+
+
+def _bracketed(dim: Dim) -> str:
+    return f"({dim})" if isinstance(dim, Polynomial) else str(dim)

@@ -1,0 +1,61 @@
+"""Questions about indices: which loop axes they use, and how they move along each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ostinato._ir.dim import Axis, Dim, Shape, product, terms, total
+from ostinato._ir.term import find
+
+
+def axes_of(shape: Shape, prefix: str = "i") -> Shape:
+    """An index that runs over a shape. It is 0 where the size is 1, so that such an axis leaves no trace."""
+    return tuple(0 if size == 1 else Axis(size, f"{prefix}{position}") for position, size in enumerate(shape))
+
+
+def loops(index: Sequence[Dim]) -> tuple[Axis, ...]:
+    """The axes that an index uses, in order."""
+    return tuple(find(tuple(index), Axis))
+
+
+def extents(axes: Sequence[Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def volume(axes: Sequence[Axis]) -> Dim:
+    return product(extents(axes))
+
+
+def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The place of an index in row-major order."""
+    flat: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index at a place in row-major order."""
+    index: list[Dim] = []
+    outer: Dim = 0
+    for axis, size in enumerate(shape):
+        if size == 1 or 0 in shape:
+            index.append(0)
+            continue
+        upto = flat // product(shape[axis + 1 :])
+        index.append(upto - outer * size)
+        outer = upto
+    return tuple(index)
+
+
+def stride(offset: Dim, axis: Axis) -> Dim | None:
+    """How far an offset moves for each step along an axis, or None if the steps differ."""
+    parts = []
+    for factors, coefficient in terms(offset):
+        others = list(factors)
+        if axis in factors:
+            others.remove(axis)
+            parts.append(product(others) * coefficient)
+        if axis in loops(others):
+            return None
+    return total(parts)

@@ -1,0 +1,181 @@
+"""Kernels: loop nests over flat buffers. This is all that a code generator sees.
+
+There are five forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
+extent may be 0 at run time. An offset counts elements and is in range wherever the axes are and its mask holds.
+Offsets are mostly affine in the axes, but may hold any atom. No buffer that is stored to overlaps another, and only a
+`Serial` kernel reads one that it stores to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+from ostinato._dtypes import DType
+from ostinato._ir.dim import Atom, Axis, Dim, Range, bounds, evaluate
+from ostinato._ir.index import loops
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Access, Accumulator, Checked, Expr, Mask, scalar, undecided
+from ostinato._ir.term import Term, find, substitute
+
+Axes = tuple[Axis, ...]
+
+
+class Size(Atom):
+    """Entry `position` of the int32 table that a kernel reads its sizes from. The host computes it as `value`."""
+
+    is_leaf: ClassVar[bool] = True
+    position: int
+    value: Dim
+
+    def range_within(self, ranges: Mapping[str, Range]) -> Range:
+        return bounds(self.value, ranges)
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return evaluate(self.value, values)
+
+    def __repr__(self) -> str:
+        return f"size{self.position}"
+
+
+class Buffer(Term):
+    """`size` elements of a storage type. A `constant` one holds weights, which no kernel writes."""
+
+    is_leaf: ClassVar[bool] = True
+    position: int
+    dtype: DType
+    size: Dim
+    constant: bool
+
+    def __repr__(self) -> str:
+        return f"buffer{self.position}"
+
+
+class Read(Access):
+    """An element, widened to its compute type. It is 0 where the mask does not hold."""
+
+    buffer: Buffer
+    offset: Dim
+
+    @classmethod
+    def simplified(cls, *fields: Any) -> Expr:
+        dtype, mask, buffer, offset = fields
+        kept = undecided(mask)
+        return scalar(0, dtype) if kept is None else cls(dtype, kept, buffer, offset)
+
+
+class Fold(Expr):
+    """`body` combined over `axes`, in any fixed order, by ADD, MULTIPLY, MIN or MAX."""
+
+    op: Op
+    axes: Axes
+    body: Expr
+
+    @classmethod
+    def simplified(cls, *fields: Any) -> Expr:
+        dtype, op, axes, body = fields
+        return cls(dtype, op, loops(axes), body) if loops(axes) else body
+
+
+class Store(Term):
+    """Narrows `value` to the buffer's type, rounding to nearest even or wrapping, and writes it under the mask."""
+
+    buffer: Buffer
+    offset: Dim
+    value: Expr
+    mask: Mask = ()
+
+
+class Kernel(Term):
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The kernel's arguments. For a code generator their positions are 0, 1, 2 and so on."""
+        return tuple(sorted(find(self, Buffer), key=lambda buffer: buffer.position))
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(store.buffer for store in self.stores)
+
+    @cached_property
+    def can_fault(self) -> bool:
+        return bool(find(self, Checked))
+
+
+class Pointwise(Kernel):
+    """Makes its stores at each point of `axes`, in any order.
+
+    A Fold here runs over axes of its own, usually a short window, as in pooling and depthwise convolution.
+    """
+
+    axes: Axes
+
+
+class Rowwise(Kernel):
+    """Reductions and normalisations. Every Fold runs over exactly `columns`, and so has one value for each row.
+
+    A Fold's body may use other Folds. The stores are made once for each element if `per_element`, else for each row.
+    """
+
+    rows: Axes
+    columns: Axes
+    per_element: bool
+
+
+class Serial(Kernel):
+    """For each point of `axes`, in any order, makes its stores at each point of `steps`, in order.
+
+    A step may read what earlier steps of its own point stored. Scans and scatters take this form.
+    """
+
+    axes: Axes
+    steps: Axes
+
+
+class Contraction(Kernel):
+    """Matrix products and convolutions: sums `left * right` over `depth`, then stores, with the sum as Accumulator.
+
+    `left` is affine in `rows` and `depth` and does not use `columns`. Its mask, which pads a convolution, is affine
+    too. `right` is affine in `depth` and `columns`, does not use `rows`, and has no mask. If its buffer is constant,
+    nothing else in the kernel reads that buffer, which is dense in the order: those batch axes that `right` uses,
+    depth, columns. Both have the same compute type, which the sum has too.
+    """
+
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    depth: Axes
+    left: Read
+    right: Read
+
+    def decomposed(self) -> Pointwise:
+        """The same work without tiling, for a type that a target has no tiled kernel for."""
+        dtype = self.left.dtype
+        total = Fold.simplified(dtype, Op.ADD, self.depth, self.left * self.right)
+        return Pointwise(substitute(self.stores, {Accumulator(dtype): total}), self.batch + self.rows + self.columns)
+
+
+class Attention(Kernel):
+    """`softmax(score(query @ key)) @ value`, without storing the scores.
+
+    `query` uses batch, `queries` and `depth`; `key` uses batch, `keys` and `depth`; `value` uses batch, `keys` and
+    `width`. The three have one storage type (float32, float16 or bfloat16) and no mask, and are affine outside the
+    batch axes. `depth` and `width` have constant extents of at most 256; any of the four axes may have extent 1.
+
+    `score` gives a logit from the product of a query and a key, as Accumulator. It may use batch, `queries` and
+    `keys`, and may be -inf. The stores use batch, `queries` and `width`, with the result as Accumulator. A row
+    without keys gives 0. A row whose softmax is NaN, as when all its logits are -inf, has weights of 0 if `drops_nan`.
+    """
+
+    batch: Axes
+    queries: Axis
+    keys: Axis
+    depth: Axis
+    width: Axis
+    query: Read
+    key: Read
+    value: Read
+    score: Expr
+    drops_nan: bool

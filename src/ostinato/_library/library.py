@@ -1,0 +1,51 @@
+"""What the runtime asks of a model, whether it was just compiled, cached or precompiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ostinato._dtypes import Array
+from ostinato._model.model import Declaration
+from ostinato._plan.plan import Example, Plan, Program
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model says of itself. `optional_inputs` have a default, and may be fed all the same."""
+
+    inputs: tuple[Declaration, ...]
+    optional_inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
+    graph_name: str
+    graph_description: str
+    producer: str
+    domain: str
+    description: str
+    version: int
+    metadata: Mapping[str, str]
+
+
+class Library(Protocol):
+    """One model's Plans for one target, with the weights that they share. Any thread may use it at any time."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def plans(self) -> Sequence[Plan]:
+        """At least one. The sequence only grows."""
+
+    @property
+    def compiles(self) -> int:
+        """How many of the Plans were compiled since this library was opened."""
+
+    def weight(self, key: str) -> Array:
+        """A weight's bytes, as uint8, aligned to 64."""
+
+    def binaries(self, programs: Sequence[Program]) -> list[bytes]:
+        """Builds those that are not stored yet."""
+
+    def compile(self, example: Example, reason: str) -> Plan:
+        """Adds a Plan for a run that the others refused, or raises InvalidArgument with `reason` if it has no source."""

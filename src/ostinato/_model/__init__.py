@@ -1,0 +1,1 @@
+"""Reads .onnx files and their external data."""

@@ -1,0 +1,1 @@
+"""The Plan, its file format and the disk cache."""

@@ -1,0 +1,252 @@
+"""The Plan: a compiled model, as plain data.
+
+Sizes are Dims over named symbols. A run binds the symbols in its inputs' shapes, then follows `Plan.body`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from ostinato._dtypes import DType
+from ostinato._ir.dim import Dim, Shape
+
+# A slot of the arena by its number, or an array of the weight store by its key.
+Location: TypeAlias = int | str
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything about a device that changes the code made for it. As text: `cuda:sm_90+tf32`."""
+
+    device: str
+    architecture: str = ""
+    features: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "+".join((f"{self.device}:{self.architecture}".rstrip(":"), *self.features))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A generated kernel. `options` are for its target's builder and device, such as a number of warps."""
+
+    name: str
+    source: str
+    options: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> str:
+        """Names the program's binary among those of one target."""
+        return hashlib.sha256(repr((self.name, self.source, sorted(self.options.items()))).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a step.
+
+    Binding takes the upper bound of each Dim over a class of sizes. It picks the first variant whose `limits`,
+    pairs of a Dim and the most that it may be, all hold, and launches it on the upper bound of `grid`. The kernel
+    finds its true extent from the sizes, and blocks past it do nothing. A grid with a 0 in it is not launched.
+    """
+
+    program: Program
+    grid: Shape
+    limits: tuple[tuple[Dim, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An ONNX node that a kernel does the work of. `module` is its place in the model, outermost first."""
+
+    name: str
+    operator: str
+    module: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch. It must follow the steps of its segment that are numbered in `after`, and need follow no others.
+
+    Its kernel takes `buffers`, the segment's table of sizes, the fault word and, where kernels read the clock
+    themselves, a stamp pointer that is null unless the run is profiled. The heaviest of `origins` stands first.
+    """
+
+    name: str
+    variants: tuple[Variant, ...]
+    buffers: tuple[Location, ...]
+    after: tuple[int, ...]
+    origins: tuple[Origin, ...]
+    flops: Dim
+    bytes: Dim
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps that need nothing from the host in between: what one record holds.
+
+    `sizes` is the int32 table that its kernels read. `needs` gives, for each slot that it writes, the sizes in bytes
+    of the values put there. Growing a slot for them loses nothing that is still wanted. `faults` explains each code
+    that a kernel may leave in the fault word, an int32 that is otherwise 0.
+    """
+
+    steps: tuple[Step, ...]
+    sizes: Shape
+    needs: Mapping[int, Shape]
+    faults: Mapping[int, str]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A dense, row-major tensor at the start of a slot or a weight."""
+
+    location: Location
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Held:
+    """A value that stays on the host, under a name: strings, a sequence, a map, an optional, or an unused input.
+
+    `shape` is None unless it is a tensor.
+    """
+
+    name: str
+    shape: Shape | None = None
+
+
+Operand: TypeAlias = Stored | Held
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Binds symbols to elements of an integer or bool tensor, each by its place in row-major order."""
+
+    source: Operand
+    symbols: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Binds symbols to Dims, all at once."""
+
+    symbols: Mapping[str, Dim]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition, which holds where it is not negative, and which means something only after those before it.
+
+    A requirement that fails raises InvalidArgument. A guard that fails passes the run to another Plan. `message` is
+    text with Dims in between, whose values are shown.
+    """
+
+    kind: Literal["requirement", "guard"]
+    condition: Dim
+    message: tuple[str | Dim, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Dim
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Repeats its body while the condition holds."""
+
+    condition: Dim
+    body: Block
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Runs a function of `ostinato._host` on NumPy values. A symbol in a result's shape is bound to the size found.
+
+    `attributes` is JSON's kind of data, with tuples for lists.
+    """
+
+    origin: Origin
+    function: str
+    attributes: Mapping[str, object]
+    arguments: tuple[Operand | None, ...]
+    results: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Stands for a branch that could not be compiled: raises the exception of this name."""
+
+    exception: str
+    message: str
+
+
+Instruction: TypeAlias = Segment | Fetch | Assign | Check | Branch | Loop | HostCall | Refusal
+Block: TypeAlias = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A buffer of the arena. It starts as zeros, and again when it grows.
+
+    The host writes an "input" and reads an "output", and each holds one value. `readers` counts the steps that read
+    it, by which a device can tell whether it is worth keeping in the host's memory.
+    """
+
+    role: Literal["input", "output", "scratch"]
+    readers: int = 0
+
+
+# Bound by the runtime, for random operators: the number of runs before this one, modulo 2**31.
+RUN_NUMBER = "<run>"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Serves the runs that feed exactly `inputs`, at those ranks, and that pass its guards.
+
+    Each size in an input's shape is a constant or a Symbol of its own. A Plan that is not `complete` is a probe: the
+    compiler needed a rank or a value that it had no example of, so the Plan goes as far as to learn it, and then
+    fails a guard.
+    """
+
+    target: Target
+    inputs: Mapping[str, Operand]
+    outputs: Mapping[str, Operand]
+    slots: tuple[Slot, ...]
+    body: Block
+    complete: bool = True
+
+
+@dataclass(frozen=True)
+class Example:
+    """What is known of a run that no Plan has served.
+
+    `shapes` has every input that it feeds, with None for one that is not a tensor. `values` has the symbols that the
+    Plans tried so far had bound when their guards failed.
+    """
+
+    shapes: Mapping[str, tuple[int, ...] | None]
+    values: Mapping[str, int] = field(default_factory=dict)
+
+
+def instructions(block: Block) -> list[Instruction]:
+    """All the instructions of a block, those in its branches and loops too."""
+    found: list[Instruction] = []
+    for instruction in block:
+        found.append(instruction)
+        if isinstance(instruction, Branch):
+            found += instructions(instruction.then + instruction.otherwise)
+        elif isinstance(instruction, Loop):
+            found += instructions(instruction.body)
+    return found
+
+
+def steps(plan: Plan) -> list[Step]:
+    return [step for segment in instructions(plan.body) if isinstance(segment, Segment) for step in segment.steps]

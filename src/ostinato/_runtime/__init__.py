@@ -1,0 +1,1 @@
+"""Picks the Plan and the record for a run, and runs them."""
