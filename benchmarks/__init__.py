@@ -1,0 +1,1 @@
+"""Times Ostinato beside its peers. See docs/benchmarks.md."""
