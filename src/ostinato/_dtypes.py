@@ -75,6 +75,11 @@ class DType(Enum):
         return self.is_float or self.name.startswith("int")
 
     @property
+    def is_numeric(self) -> "Flag":
+        """Whether kernels can hold it."""
+        return self not in (DType.string, DType.complex64, DType.complex128)
+
+    @property
     def is_encoded(self) -> "Flag":
         """Whether kernels see only this type's bits, as uint8, and casts do the decoding."""
         return self.value > DType.bfloat16.value

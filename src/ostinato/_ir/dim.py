@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, reduce
@@ -66,6 +67,11 @@ class Symbolic(Term):
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self} is not known at compile time")
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether it differs between the elements of a kernel, and so cannot be computed on the host."""
+        return isinstance(self, Position) or any(isinstance(part, Symbolic) and part.varies for part in self.children)
 
     @cached_property
     def range(self) -> Range:
@@ -198,7 +204,7 @@ def terms(dim: Dim) -> Terms:
         return dim.terms
     if isinstance(dim, Atom):
         return (((dim,), 1),)
-    return (((), int(dim.__index__())),) if dim else ()  # type: ignore[union-attr]
+    return (((), operator.index(dim)),) if dim else ()  # type: ignore[arg-type]
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
@@ -280,7 +286,7 @@ def _prove(condition: Dim, steps: int) -> bool:
     if low >= 0 or high < 0 or not steps:
         return low >= 0
     atoms = (atom for factors, _ in terms(condition) for atom in factors if not isinstance(atom, Symbol))
-    atom = max(atoms, key=lambda atom: (isinstance(atom, Extremum), isinstance(atom, Quotient)), default=None)
+    atom = max(atoms, key=_urgency, default=None)
     if atom is None:
         return False
     slope, rest = _long_division(condition, atom)
@@ -298,6 +304,11 @@ def _prove(condition: Dim, steps: int) -> bool:
             if _prove(rest * divisor + slope * worst + divisor - 1, steps - 1):
                 return True
     return _prove(rest + slope * atom.range[not rising], steps - 1)
+
+
+def _urgency(atom: Atom) -> tuple[bool, bool, bool]:
+    """A proof removes what holds a position before the position, and a position before the sizes in its extent."""
+    return atom.varies, not isinstance(atom, Position), isinstance(atom, Extremum)
 
 
 def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:

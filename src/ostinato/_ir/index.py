@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
-from ostinato._ir.dim import Axis, Dim, Shape, product, terms, total
-from ostinato._ir.term import find
+from ostinato._ir.dim import Axis, Dim, Shape, Symbol, product, terms, total
+from ostinato._ir.term import find, substitute
+
+T = TypeVar("T")
 
 
 def axes_of(shape: Shape, prefix: str = "i") -> Shape:
@@ -16,6 +19,16 @@ def axes_of(shape: Shape, prefix: str = "i") -> Shape:
 def loops(index: Sequence[Dim]) -> tuple[Axis, ...]:
     """The axes that an index uses, in order."""
     return tuple(find(tuple(index), Axis))
+
+
+def symbols(value: object) -> set[str]:
+    """The names of the symbols in a term or a tuple, those in the extents of its axes too."""
+    return {symbol.name for symbol in find((value, extents(find(value, Axis))), Symbol)}
+
+
+def at(value: T, axes: Sequence[Dim], index: Sequence[Dim]) -> T:
+    """A term or a tuple with an index in the place of the axes that it was written in."""
+    return substitute(value, {axis: i for axis, i in zip(axes, index, strict=True) if axis != 0 and axis is not i})
 
 
 def extents(axes: Sequence[Axis]) -> Shape:

@@ -19,7 +19,7 @@ from ostinato._ir import dim as dims
 from ostinato._ir.arithmetic import Arithmetic, sqrt, where
 from ostinato._ir.dim import Dim, Position, Symbolic, always, less_than, negation, never
 from ostinato._ir.operators import COMPARISONS, Op, compute
-from ostinato._ir.term import Term, transform
+from ostinato._ir.term import Term, find, transform
 
 # Conditions that must all hold.
 Mask = tuple[Dim, ...]
@@ -178,6 +178,14 @@ def masked(value: Expr, mask: Mask) -> Expr:
         return term
 
     return transform(value, restrict) if mask else value
+
+
+def keeping_checks(value: Expr, index: tuple[Dim, ...], mask: Mask) -> Expr:
+    """An element that was looked up at `index`, which still faults on a bad index even if it makes no use of it."""
+    for check in find(index, Checked):
+        if not any(kept.message == check.message for kept in find(value, Checked)):
+            value = Checked.simplified(value.dtype, value, check.valid | ~holds(mask), check.message)
+    return value
 
 
 def within(mask: Iterable[Dim], inside: Expr, outside: Expr | float) -> Expr:

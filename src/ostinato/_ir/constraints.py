@@ -1,0 +1,249 @@
+"""What lowering needs of the sizes, and what it chooses about them.
+
+A requirement is something that the model needs of any input. A guard is a choice: an input that fails it gets another
+Plan. Both are noted in order, and each teaches something that a second lowering can start from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NoReturn
+
+from ostinato._ir.dim import (
+    MAX_SIZE,
+    Dim,
+    Polynomial,
+    Range,
+    Symbol,
+    always,
+    bounds,
+    evaluate,
+    maximum,
+    negation,
+    never,
+    same,
+    terms,
+)
+from ostinato._ir.index import symbols
+from ostinato._ir.term import find, transform, walk
+
+if TYPE_CHECKING:
+    from ostinato._ir.tensor import Tensor
+
+Message = tuple[str | Dim, ...]
+
+
+@dataclass(frozen=True)
+class Condition:
+    kind: Literal["requirement", "guard"]
+    holds: Dim
+    message: Message
+
+
+class Halt(Exception):
+    """No run gets past the last condition noted, so there is nothing more to lower."""
+
+
+@dataclass
+class Knowledge:
+    """What is known of the early symbols: those that a run's inputs alone decide. It outlives one lowering."""
+
+    example: Mapping[str, int]
+    ranges: dict[str, Range] = field(default_factory=dict)
+    equals: dict[str, Dim] = field(default_factory=dict)
+    # Input name and place in row-major order, for each early symbol that is an input's element.
+    elements: dict[str, tuple[str, int]] = field(default_factory=dict)
+
+    def symbol(self, name: str, low: int = 0, high: int = MAX_SIZE) -> Dim:
+        if name in self.equals:
+            return self.refine(self.equals[name])
+        low, high = self.ranges.setdefault(name, (low, high))
+        return low if low == high else Symbol(name, low, high)
+
+    def refine(self, dim: Dim) -> Dim:
+        def newest(term: object) -> object:
+            return self.symbol(term.name) if isinstance(term, Symbol) and term.name in self.ranges else term
+
+        return transform(dim, newest)
+
+    def is_early(self, dim: Dim) -> bool:
+        return symbols(dim) <= self.ranges.keys()
+
+    def learn_range(self, condition: Dim) -> bool:
+        """Takes from a lone symbol's range the ends at which the condition cannot hold."""
+        found = find(condition, Symbol)
+        if len(found) != 1:
+            return False
+        name, (low, high) = found[0].name, found[0].range
+
+        def possible(first: int, last: int) -> bool:
+            return bounds(condition, {name: (first, last)})[1] >= 0
+
+        rise = 0 if possible(low, low) else _search(lambda step: possible(low, low + step), high - low)
+        fall = 0 if possible(high, high) else _search(lambda step: possible(high - step, high), high - low - rise)
+        self.ranges[name] = low + rise, high - fall
+        return bool(rise or fall)
+
+    def learn_equality(self, difference: Dim) -> bool:
+        """Solves `difference == 0` for a symbol that is a plain sum of others."""
+        if not all(isinstance(term, Symbol | Polynomial) for term in walk(difference)):
+            return False
+        age = list(self.ranges)
+        for symbol in sorted(find(difference, Symbol), key=lambda symbol: -age.index(symbol.name)):
+            for value in (symbol - difference, symbol + difference):
+                if symbol.name not in symbols(value) and all(c > 0 for _, c in terms(value)):
+                    self.equals[symbol.name] = value
+                    return True
+        return False
+
+
+@dataclass
+class Constraints:
+    """The conditions of one graph. Those of a branch or a loop's body may not hold outside it, and teach nothing."""
+
+    knowledge: Knowledge
+    teaches: bool = True
+    conditions: list[Condition] = field(default_factory=list)
+    # How many of the conditions it takes to justify what has been learnt.
+    lessons: int = 0
+    fetches: dict[tuple[Tensor, int], Symbol] = field(default_factory=dict)
+    subject: str = ""
+    _noted: set[Dim] = field(default_factory=set)
+    _symbols_made: int = 0
+
+    def enter(self, subject: str) -> None:
+        """Names the node that is lowered next."""
+        self.subject, self._symbols_made = subject, 0
+
+    def new_symbol(self, low: int = 0, high: int = MAX_SIZE) -> Symbol:
+        """A symbol that is bound during the run. Its name is the same in each of a model's Plans."""
+        self._symbols_made += 1
+        return Symbol(f"<value {self._symbols_made} of {self.subject}>", low, high)
+
+    def is_known(self, condition: Dim) -> bool:
+        return condition in self._noted or always(condition) or always(self.knowledge.refine(condition))
+
+    def note(self, condition: Condition, difference: Dim | None = None) -> None:
+        if self.is_known(condition.holds):
+            return
+        self._noted.add(condition.holds)
+        self.conditions.append(Condition(condition.kind, condition.holds, (f"{self.subject}: ", *condition.message)))
+        knowledge, refined = self.knowledge, self.knowledge.refine(condition.holds)
+        if never(refined):
+            raise Halt
+        if not knowledge.is_early(refined):
+            # What follows a guard that is tested only midway cannot be assumed from the start.
+            self.teaches &= condition.kind != "guard"
+        elif self.teaches and (
+            knowledge.learn_range(refined)
+            or (difference is not None and knowledge.learn_equality(knowledge.refine(difference)))
+        ):
+            self.lessons = len(self.conditions)
+
+    def in_example(self, dim: Dim) -> int | None:
+        example = self.knowledge.example
+        return evaluate(dim, example) if symbols(dim) <= example.keys() else None
+
+
+_current: ContextVar[Constraints] = ContextVar("constraints")
+
+
+def current() -> Constraints:
+    return _current.get()
+
+
+@contextmanager
+def noting(constraints: Constraints) -> Iterator[Constraints]:
+    token = _current.set(constraints)
+    try:
+        yield constraints
+    finally:
+        _current.reset(token)
+
+
+def require(condition: Dim, *message: str | Dim) -> None:
+    """A run for which the condition does not hold raises InvalidArgument, with the Dims' values in the message."""
+    if not always(condition):
+        current().note(Condition("requirement", condition, message))
+
+
+def require_same(a: Dim, b: Dim, what: str) -> Dim:
+    """Requires two sizes to be equal, and gives the simpler."""
+    if a != b:
+        current().note(Condition("requirement", same(a, b), (f"{what} must be equal, but are ", a, " and ", b)), a - b)
+    return _simpler(a, b)
+
+
+def decide(condition: Dim, *, usually: bool) -> bool:
+    """Settles a condition by proof, or else, under a guard, as the example has it or as it usually is."""
+    return _decide(condition, usually, None)
+
+
+def decide_same(a: Dim, b: Dim, *, usually: bool) -> bool:
+    return a == b or _decide(same(a, b), usually, a - b)
+
+
+def fix(dim: Dim) -> int:
+    """A Dim's value, under a guard if it has to be. This is for what decides a rank or an axis: each value compiles."""
+    if isinstance(dim, int):
+        return dim
+    if isinstance(known := current().knowledge.refine(dim), int):
+        return known
+    value = current().in_example(dim)
+    if value is None:
+        need_example("the value of ", dim)
+    decide_same(dim, value, usually=True)
+    return value
+
+
+def need_example(*what: str | Dim) -> NoReturn:
+    """Ends the Plan as a probe, so that a run brings the compiler what it lacks."""
+    current().note(Condition("guard", -1, ("compiling needs an example input, to learn ", *what)))
+    raise AssertionError("a condition that never holds halts")
+
+
+def broadcast_size(a: Dim, b: Dim) -> Dim:
+    """Free sizes that meet are taken to be equal, unless the example shows otherwise."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if not current().is_known(same(a, b)):
+        require(maximum(same(a, b), same(a, 1), same(b, 1)), "sizes ", a, " and ", b, " do not broadcast")
+    if decide_same(a, b, usually=True):
+        return _simpler(a, b)
+    return b if decide_same(a, 1, usually=True) else a
+
+
+def _decide(condition: Dim, usually: bool, difference: Dim | None) -> bool:
+    if isinstance(condition, int):
+        return condition >= 0
+    constraints = current()
+    if constraints.is_known(condition):
+        return True
+    if constraints.is_known(negation(condition)):
+        return False
+    seen = constraints.in_example(condition)
+    choice = usually if seen is None else seen >= 0
+    subject, relation = (condition, (">=", "<")) if difference is None else (difference, ("==", "!="))
+    message = (f"compiled for {subject} {relation[not choice]} 0, but it is ", subject)
+    constraints.note(
+        Condition("guard", condition if choice else negation(condition), message), difference if choice else None
+    )
+    return choice
+
+
+def _simpler(a: Dim, b: Dim) -> Dim:
+    return min(a, b, key=lambda dim: len(walk(dim)))
+
+
+def _search(reached: Callable[[int], bool], limit: int) -> int:
+    """The first step, up to `limit`, at which something that then stays true is true."""
+    low = 0
+    while low < limit:
+        middle = (low + limit) // 2
+        low, limit = (low, middle) if reached(middle) else (middle + 1, limit)
+    return low

@@ -1,0 +1,94 @@
+"""The values of small tensors, for the operators that take a shape, an axis or a scale as an input."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+
+from ostinato._dtypes import DType
+from ostinato._errors import InvalidGraph
+from ostinato._ir.constraints import current, fix
+from ostinato._ir.dim import Dim
+from ostinato._ir.folding import as_dim
+from ostinato._ir.index import at, ravel
+from ostinato._ir.scalar import Expr
+from ostinato._ir.tensor import Load, Map, Parameter, Tensor, elementwise
+
+# Past this many maps, reading a value back from the device is as good as computing it on the host.
+_DEPTH = 32
+
+
+def dims_of(tensor: Tensor) -> list[Dim]:
+    """The elements of an integer or bool tensor in row-major order, as Dims. Prefer this: it compiles nothing again.
+
+    What does not follow from sizes and constants becomes a symbol: an input's element, which the host has, or a
+    computed one, which ends a segment.
+    """
+    if tensor.dtype.compute not in (DType.bool, DType.int32, DType.int64):
+        tensor = tensor.astype(DType.int64)
+    indices = itertools.product(*(range(fix(size)) for size in tensor.shape))
+    resolver = _Resolver()
+    dims = []
+    for place, index in enumerate(indices):
+        dim = as_dim(tensor[index], resolver.load)
+        dims.append(_fetch(tensor, place) if dim is None else dim)
+    return dims
+
+
+def dim_of(tensor: Tensor) -> Dim:
+    """The element of a tensor that has just one."""
+    dims = dims_of(tensor)
+    if len(dims) != 1:
+        raise InvalidGraph(f"a tensor of {len(dims)} elements stands where a scalar is needed")
+    return dims[0]
+
+
+def ints_of(tensor: Tensor) -> list[int]:
+    """The elements as constants, under guards. This is for what decides a rank or an axis: each value compiles."""
+    return [fix(dim) for dim in dims_of(tensor)]
+
+
+def floats_of(tensor: Tensor) -> list[float]:
+    """As `ints_of`, for a tensor of floats."""
+    bits = elementwise(DType.int64, lambda x: x.astype(DType.float64).bitcast(DType.int64), tensor)
+    if tensor.dtype is not DType.float64 and not tensor.is_constant:
+        bits = elementwise(DType.int32, lambda x: x.bitcast(DType.int32), tensor)
+    whole, real = ("q", "d") if bits.dtype is DType.int64 else ("i", "f")
+    return [struct.unpack(real, struct.pack(whole, value))[0] for value in ints_of(bits)]
+
+
+class _Resolver:
+    """Follows loads back through maps, to constants, sizes or elements that have to be fetched."""
+
+    def __init__(self) -> None:
+        self._found: dict[Expr, Dim | None] = {}
+        self._depth = 0
+
+    def load(self, load: Expr) -> Dim | None:
+        if not isinstance(load, Load) or load.mask or not all(isinstance(i, int) for i in load.index):
+            return None
+        if load not in self._found:
+            dim, place = self._inlined(load), ravel(load.index, load.tensor.shape)
+            self._found[load] = _fetch(load.tensor, place) if dim is None and isinstance(place, int) else dim
+        return self._found[load]
+
+    def _inlined(self, load: Load) -> Dim | None:
+        if not isinstance(load.tensor, Map) or self._depth == _DEPTH:
+            return None
+        self._depth += 1
+        dim = as_dim(at(load.tensor.body, load.tensor.axes, load.index), self.load)
+        self._depth -= 1
+        return dim
+
+
+def _fetch(tensor: Tensor, place: int) -> Dim:
+    constraints = current()
+    half = 2 ** (8 * tensor.dtype.compute.itemsize - 1)
+    low, high = (0, 1) if tensor.dtype is DType.bool else (-half, half - 1)
+    if isinstance(tensor, Parameter) and tensor.is_input:
+        name = f"{tensor.name}[{place}]"
+        constraints.knowledge.elements[name] = tensor.name, place
+        return constraints.knowledge.symbol(name, low, high)
+    if (tensor, place) not in constraints.fetches:
+        constraints.fetches[tensor, place] = constraints.new_symbol(low, high)
+    return constraints.fetches[tensor, place]

@@ -1,0 +1,7 @@
+"""One lowering per ONNX operator, a file per family. Importing the package registers them all."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
