@@ -1,0 +1,105 @@
+"""Files that are held open, and the rules for those that a model names."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import weakref
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from ostinato._errors import Fail, InvalidGraph, NoSuchFile
+
+# A smaller file is read whole, so a model with a file for each tensor does not run out of descriptors.
+_WORTH_MAPPING = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """A file's identity, size and times, in nanoseconds."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @staticmethod
+    def of(status: os.stat_result) -> Stamp:
+        return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class OpenFile:
+    """Stays readable after its name is deleted or given to another file. Opening may raise OSError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Without O_NONBLOCK, opening a pipe waits for a writer.
+        self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(0, "It is a folder" if stat.S_ISDIR(status.st_mode) else "It is not a regular file")
+        self.stamp = Stamp.of(status)
+        self.is_mapped = status.st_size >= _WORTH_MAPPING
+        if not self.is_mapped:
+            with open(self._descriptor, "rb", closefd=False) as file:
+                self.data = memoryview(file.read())
+            self._close()
+
+    @cached_property
+    def data(self) -> memoryview:
+        return memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
+
+    def require_unchanged(self) -> None:
+        """A mapping shows whatever is written to its file."""
+        if self.is_mapped:
+            now = os.fstat(self._descriptor)
+            if (now.st_size, now.st_mtime_ns) != (self.stamp.size, self.stamp.modified):
+                raise Fail(
+                    f"{self.path} was overwritten while a session was using it. Open a new session. To replace a "
+                    "file that is in use, write it under another name and rename it."
+                )
+
+
+def open_file(path: Path, what: str) -> OpenFile:
+    try:
+        return OpenFile(path)
+    except (OSError, ValueError) as error:
+        raise NoSuchFile(f"cannot open {what} {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+class Folder:
+    """Where a model's external data and engine files must be. Each file is opened once.
+
+    The Hugging Face cache makes a model and its data links into one other folder. So a link may also lead into the
+    folder that the model really is in.
+    """
+
+    def __init__(self, path: Path | None, model: Path | None = None) -> None:
+        self._path = None if path is None else path.absolute()
+        self._roots = [Path(os.path.realpath(path))] if path else []
+        self._roots += [Path(os.path.realpath(model)).parent] if model else []
+        self.files: dict[str, OpenFile] = {}
+
+    def open(self, location: str, what: str = "the external data file") -> OpenFile:
+        if location not in self.files:
+            self.files[location] = open_file(self._find(location, what), what)
+        return self.files[location]
+
+    def _find(self, location: str, what: str) -> Path:
+        if self._path is None:
+            raise InvalidGraph(
+                f"{what} {location!r} cannot be found, because the model was given as bytes. Pass the model's path."
+            )
+        # Windows' rules know both separators and drives, so a location is refused on every system alike.
+        if not location or "\0" in location or PureWindowsPath(location).anchor:
+            raise InvalidGraph(f"{what} {location!r} is not a relative path. Save the model with the file beside it.")
+        path = self._path / location
+        climbs = os.path.normpath(location.replace("\\", "/")).split(os.sep)[0] == os.pardir
+        if climbs or not any(map(Path(os.path.realpath(path)).is_relative_to, self._roots)):
+            raise InvalidGraph(
+                f"{what} {location!r} leaves the model's folder. Save the model with the file beside it."
+            )
+        return path

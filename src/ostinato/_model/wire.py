@@ -1,0 +1,128 @@
+"""Protobuf's wire format, read in place."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ostinato._dtypes import Array
+from ostinato._errors import InvalidProtobuf
+
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_WIDTHS = {_FIXED64: 8, _FIXED32: 4}
+_LONGEST_VARINT = 10
+_NOTHING = memoryview(b"")
+_CUT_SHORT = "it ends in the middle of a field, so it is truncated or damaged. Download or export it again."
+_MALFORMED = "its bytes are not protobuf, so it is damaged or not an ONNX model."
+
+
+class Message:
+    """One level of a message. A field of the wrong wire type is unknown, and so ignored, as protobuf has it."""
+
+    __slots__ = ("_numbers", "_spans")
+
+    def __init__(self, data: memoryview) -> None:
+        self._numbers: dict[int, list[int]] = {}
+        self._spans: dict[int, list[memoryview]] = {}
+        position, end = 0, len(data)
+        while position < end:
+            tag, position = _varint(data, position)
+            kind = tag & 7
+            if tag < 8 or kind not in (_VARINT, _SIZED, _FIXED32, _FIXED64):
+                raise InvalidProtobuf(_MALFORMED)
+            if kind == _VARINT:
+                value, position = _varint(data, position)
+                self._numbers.setdefault(tag, []).append(_signed(value))
+                continue
+            length, start = _varint(data, position) if kind == _SIZED else (_WIDTHS[kind], position)
+            position = start + length
+            if position > end:
+                raise InvalidProtobuf(_CUT_SHORT)
+            self._spans.setdefault(tag, []).append(data[start:position])
+
+    def has(self, field: int) -> bool:
+        return field << 3 | _SIZED in self._spans or field << 3 in self._numbers
+
+    def integer(self, field: int) -> int:
+        return self._numbers.get(field << 3, (0,))[-1]
+
+    def integers(self, field: int) -> list[int]:
+        found = list(self._numbers.get(field << 3, ()))
+        for packed in self.blobs(field):
+            found += _unpacked(packed).tolist()
+        return found
+
+    def integer_array(self, field: int) -> Array:
+        loose = np.array(self._numbers.get(field << 3, ()), np.int64)
+        return np.concatenate([loose, *map(_unpacked, self.blobs(field))])
+
+    def floats(self, field: int, dtype: type[np.float32 | np.float64] = np.float32) -> Array:
+        kind = _FIXED32 if dtype is np.float32 else _FIXED64
+        data = _joined(self._spans.get(field << 3 | kind, []) + self.blobs(field))
+        if len(data) % _WIDTHS[kind]:
+            raise InvalidProtobuf(_MALFORMED)
+        return np.frombuffer(data, dtype)
+
+    def blobs(self, field: int) -> list[memoryview]:
+        return self._spans.get(field << 3 | _SIZED, [])
+
+    def blob(self, field: int) -> memoryview:
+        return (self.blobs(field) or [_NOTHING])[-1]
+
+    def text(self, field: int) -> str:
+        return _decoded(self.blob(field))
+
+    def texts(self, field: int) -> tuple[str, ...]:
+        return tuple(map(_decoded, self.blobs(field)))
+
+    def message(self, field: int) -> Message:
+        return Message(_joined(self.blobs(field)))
+
+    def messages(self, field: int) -> list[Message]:
+        return [Message(data) for data in self.blobs(field)]
+
+    def entries(self, field: int) -> dict[str, str]:
+        """A list of ONNX's StringStringEntryProto."""
+        return {entry.text(1): entry.text(2) for entry in self.messages(field)}
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    try:
+        value = data[position]
+        if value < 0x80:
+            return value, position + 1
+        value &= 0x7F
+        for index in range(1, _LONGEST_VARINT):
+            byte = data[position + index]
+            value |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                return value & 2**64 - 1, position + index + 1
+    except IndexError:
+        raise InvalidProtobuf(_CUT_SHORT) from None
+    raise InvalidProtobuf(_MALFORMED)
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >> 63 else value
+
+
+def _unpacked(data: memoryview) -> Array:
+    """A run of varints as int64, decoded a byte position at a time."""
+    raw = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(raw < 0x80)
+    lengths = np.diff(ends, prepend=-1)
+    longest = int(lengths.max(initial=0))
+    if longest > _LONGEST_VARINT or lengths.sum() != len(raw):
+        raise InvalidProtobuf(_MALFORMED)
+    values = raw[ends].astype(np.uint64)
+    for back in range(1, longest):
+        longer = np.flatnonzero(lengths > back)
+        values[longer] = values[longer] << 7 | raw[ends[longer] - back] & 0x7F
+    return values.view(np.int64)
+
+
+def _joined(parts: list[memoryview]) -> memoryview:
+    return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+
+def _decoded(data: memoryview) -> str:
+    return str(data, "utf-8", "surrogateescape")
