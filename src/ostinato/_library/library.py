@@ -44,8 +44,11 @@ class Library(Protocol):
     def weight(self, key: str) -> Array:
         """A weight's bytes, as uint8, aligned to 64."""
 
+    def require_unchanged(self) -> None:
+        """For the start of each run: raises Fail if kernels read weights from a file that has been overwritten."""
+
     def binaries(self, programs: Sequence[Program]) -> list[bytes]:
         """Builds those that are not stored yet."""
 
     def compile(self, example: Example, reason: str) -> Plan:
-        """Adds a Plan for a run that the others refused, or raises InvalidArgument with `reason` if it has no source."""
+        """Adds a Plan for a run that the others refused. With no source, it raises InvalidArgument with `reason`."""

@@ -5,15 +5,21 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from ostinato._errors import Fail, InvalidGraph, NoSuchFile
+from ostinato._errors import InvalidGraph, NoSuchFile, OstinatoError
+
+IN_MEMORY = "the model given as bytes"
 
 # A smaller file is read whole, so a model with a file for each tensor does not run out of descriptors.
 _WORTH_MAPPING = 1 << 20
+_SECOND = 10**9
 
 
 class Stamp(NamedTuple):
@@ -28,6 +34,13 @@ class Stamp(NamedTuple):
     @staticmethod
     def of(status: os.stat_result) -> Stamp:
         return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def is_settled(self) -> bool:
+        """Whether any later write must change the stamp. One in the same tick of the file system's clock may not."""
+        is_coarse = self.modified % _SECOND == 0 and self.changed % _SECOND == 0
+        tick = 2 * _SECOND if is_coarse else _SECOND // 20
+        now = time.time_ns()
+        return now - self.changed > tick and abs(now - self.modified) > tick
 
 
 class OpenFile:
@@ -52,15 +65,14 @@ class OpenFile:
     def data(self) -> memoryview:
         return memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
 
-    def require_unchanged(self) -> None:
-        """A mapping shows whatever is written to its file."""
+    def unmap(self) -> None:
+        """The pages go when the last view of them does. `data` maps the file again."""
         if self.is_mapped:
-            now = os.fstat(self._descriptor)
-            if (now.st_size, now.st_mtime_ns) != (self.stamp.size, self.stamp.modified):
-                raise Fail(
-                    f"{self.path} was overwritten while a session was using it. Open a new session. To replace a "
-                    "file that is in use, write it under another name and rename it."
-                )
+            vars(self).pop("data", None)
+
+    def restamp(self) -> Stamp:
+        """The stamp of what `data` shows now: a mapping shows whatever is written to its file."""
+        return Stamp.of(os.fstat(self._descriptor)) if self.is_mapped else self.stamp
 
 
 def open_file(path: Path, what: str) -> OpenFile:
@@ -68,6 +80,15 @@ def open_file(path: Path, what: str) -> OpenFile:
         return OpenFile(path)
     except (OSError, ValueError) as error:
         raise NoSuchFile(f"cannot open {what} {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says in each error which file was being loaded."""
+    try:
+        yield
+    except OstinatoError as error:
+        raise type(error)(f"cannot load {name}: {error}") from None
 
 
 class Folder:

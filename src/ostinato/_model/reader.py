@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from ostinato._errors import InvalidGraph, InvalidProtobuf, OstinatoError
+from ostinato._errors import InvalidGraph, InvalidProtobuf
 from ostinato._model.declarations import read_declaration, read_type
-from ostinato._model.files import Folder, open_file
+from ostinato._model.files import IN_MEMORY, Folder, naming, open_file
 from ostinato._model.foreign import foreign_kind
 from ostinato._model.functions import Function, Reference, inlined
 from ostinato._model.limits import check_nesting
@@ -20,8 +18,6 @@ from ostinato._model.model import Graph, Model, Node
 from ostinato._model.order import ordered
 from ostinato._model.tensors import ExternalData, read_sparse_tensor, read_tensor
 from ostinato._model.wire import Message
-
-IN_MEMORY = "the model given as bytes"
 
 
 class _Model(IntEnum):
@@ -112,15 +108,6 @@ def parse_model(data: memoryview, name: str, external: ExternalData) -> Model:
             if kind := foreign_kind(data):
                 raise InvalidProtobuf(f"it is {kind}") from None
             raise
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Says in each error which file was being loaded."""
-    try:
-        yield
-    except OstinatoError as error:
-        raise type(error)(f"cannot load {name}: {error}") from None
 
 
 class _Reader:

@@ -1,0 +1,39 @@
+"""The two calls that import the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ostinato._dtypes import Array
+from ostinato._library.fingerprints import toolchain
+from ostinato._library.progress import report
+from ostinato._model.model import Model
+from ostinato._plan.bundle import Bundle, weight_keys
+from ostinato._plan.cache import Cache, key_of
+from ostinato._plan.plan import Example, Program, Target
+
+
+def compile_plan(model: Model, target: Target, packed: Mapping[str, Array], example: Example | None) -> Bundle:
+    """A Plan and all its weights, which may still be views of the model. Those in `packed` are not packed again."""
+    report(stage := f"Compiling for {target}", 0, 1)
+    from ostinato._compiler import compile_model
+
+    weights = dict(packed)
+    plan = compile_model(model, target, weights, example)
+    report(stage, 1, 1)
+    return Bundle([plan], {key: weights[key] for key in weight_keys(plan)})
+
+
+def build_binaries(programs: Sequence[Program], target: Target, cache: Cache) -> dict[str, bytes]:
+    """By the programs' keys. A binary is a cache entry of its own, so models that have a kernel in common share it."""
+    keys = {program.key: key_of("binary", toolchain(target.device), target, program.key) for program in programs}
+    binaries = {name: bytes(entry["binary"]) for name, key in keys.items() if (entry := cache.get(key))}
+    if missing := list({program.key: program for program in programs if program.key not in binaries}.values()):
+        report(stage := f"Building kernels for {target}", 0, len(missing))
+        from ostinato._codegen.generator import build
+
+        for done, (program, binary) in enumerate(zip(missing, build(missing, target), strict=True), 1):
+            binaries[program.key] = binary
+            cache.put(keys[program.key], {"binary": memoryview(binary)})
+            report(stage, done, len(missing))
+    return binaries

@@ -1,0 +1,75 @@
+"""The EPContext model: the ONNX file of one node that stands for an engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ostinato._errors import InvalidGraph, InvalidProtobuf
+from ostinato._model.model import Graph
+from ostinato._model.wire import Message
+
+OPERATOR, DOMAIN = "EPContext", "com.microsoft"
+SOURCE = "OstinatoExecutionProvider"
+COMPATIBILITY = "ep_compatibility_info."
+
+
+@dataclass(frozen=True)
+class Context:
+    """`payload` is the engine if it is `embedded`, and otherwise the engine's path."""
+
+    payload: memoryview
+    embedded: bool
+    partition: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    metadata: dict[str, str]
+
+
+def find_context(data: memoryview) -> Context | None:
+    """Of most other models it reads only the outermost fields. It leaves damage for the model reader to report."""
+    try:
+        model = Message(data)
+        if all(opset.text(1) != DOMAIN for opset in model.messages(8)):
+            return None
+        nodes = model.message(7).blobs(1)
+        if len(nodes) != 1 or (node := Message(nodes[0])).text(4) != OPERATOR:
+            return None
+        attributes = {attribute.text(1): attribute for attribute in node.messages(5)}
+        metadata = model.entries(14)
+    except InvalidProtobuf:
+        return None
+
+    def attribute(name: str) -> Message:
+        return attributes.get(name) or Message(memoryview(b""))
+
+    if (source := attribute("source").text(4)) != SOURCE:
+        _refuse_foreign(source)
+    return Context(
+        payload=attribute("ep_cache_context").blob(4),
+        embedded="embed_mode" not in attributes or attribute("embed_mode").integer(3) != 0,
+        partition=attribute("partition_name").text(4),
+        inputs=node.texts(1),
+        outputs=node.texts(2),
+        metadata={key: value for key, value in metadata.items() if not key.startswith(COMPATIBILITY)},
+    )
+
+
+def partition_name(checksum: str) -> str:
+    """Ties a model to the engine that was written with it."""
+    return f"ostinato_{checksum}"
+
+
+def refuse_contexts(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.operator == OPERATOR:
+            if (source := node.attributes.get("source", "")) != SOURCE:
+                _refuse_foreign(str(source))
+            raise InvalidGraph("it has an engine inside, which cannot be compiled. Use the original model.")
+
+
+def _refuse_foreign(source: str) -> NoReturn:
+    raise InvalidGraph(
+        f"it is an EPContext model for the provider {source[:100]!r}, and only that provider can load it. "
+        "Open the original model, or compile that with `ostinato compile`."
+    )

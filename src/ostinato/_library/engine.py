@@ -1,0 +1,106 @@
+"""Loads a precompiled engine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ostinato._devices.device import Device
+from ostinato._errors import InvalidGraph, NoSuchFile
+from ostinato._library.collection import Collection
+from ostinato._library.context import Context, partition_name
+from ostinato._library.fingerprints import Watched
+from ostinato._library.library import Signature
+from ostinato._library.shelf import Shelf
+from ostinato._library.signature import fixed, signature_from_blob
+from ostinato._library.source import ModelFiles, parse
+from ostinato._model.files import naming
+from ostinato._model.model import Model
+from ostinato._plan.bundle import Bundle, programs, weight_keys, within
+from ostinato._plan.cache import Cache
+from ostinato._plan.codec import decode
+from ostinato._plan.container import Blobs, checksum_of, malformed_as_invalid, stated_checksum, unpack
+from ostinato._plan.plan import Target
+
+
+class WrongHardware(InvalidGraph):
+    """An engine is sound, but has no code for a device. It may have some for another."""
+
+
+def open_engine(context: Context, files: ModelFiles, device: Device[Any, Any, Any], cache: Cache) -> Collection:
+    with naming(files.name):
+        blobs, watched = _contents(context, files)
+        with malformed_as_invalid():
+            signature = _signature(context, signature_from_blob(blobs["signature"]), files.dimensions)
+            target = _choose(decode(json.loads(bytes(blobs["targets"]))), device)
+            bundle = Bundle.from_blobs(within(blobs, str(target)))
+            _require_complete(bundle)
+    source = _KeptSource(files.name, kept, watched) if (kept := within(blobs, "source")) else None
+    return Collection(signature, target, bundle, source, Shelf(Cache(None), ""), cache, watched)
+
+
+def _contents(context: Context, files: ModelFiles) -> tuple[Blobs, Watched | None]:
+    if context.embedded:
+        data = context.payload
+        # The payload is a view of the mapped model, so it shows what is written there later.
+        watched = Watched(files.file, lambda _: checksum_of(data), stated_checksum(data)) if files.file else None
+        blobs = unpack(data)
+    else:
+        try:
+            file = files.folder.open(str(context.payload, "utf-8", "surrogateescape"), "the engine file")
+        except NoSuchFile as error:
+            raise InvalidGraph(f"{error} Copy it along with the model.") from None
+        data = file.data
+        watched = Watched(file, checksum_of, stated_checksum(data))
+        with naming(f"its engine file {file.path}"):
+            blobs = unpack(data)
+    if context.partition != partition_name(stated_checksum(data)):
+        engine = watched.file.path if watched and not context.embedded else "inside it"
+        raise InvalidGraph(f"the engine {engine} was written for another model. Copy both files, or compile again.")
+    return blobs, watched
+
+
+def _signature(context: Context, stored: Signature, dimensions: Mapping[str, int]) -> Signature:
+    """Metadata is the EPContext model's, where ONNX's tools can edit it."""
+    names = tuple(tuple(each.name for each in side) for side in (stored.inputs, stored.outputs))
+    if names != (context.inputs, context.outputs):
+        raise InvalidGraph("it was altered: its inputs and outputs are not those of its engine. Compile it again.")
+    inputs, outputs = fixed(stored.inputs, dimensions), fixed(stored.outputs, dimensions)
+    return replace(stored, inputs=inputs, outputs=outputs, metadata=context.metadata)
+
+
+def _choose(targets: tuple[Target, ...], device: Device[Any, Any, Any]) -> Target:
+    own = device.description.target
+    usable = [target for target in targets if target.device == own.device and device.can_run(target)]
+    if not usable:
+        raise WrongHardware(
+            f"it is an engine for {', '.join(map(str, targets))}, which cannot run on this session's {own}. "
+            f"Compile the model again with --target {own}, or choose another provider."
+        )
+    return max(usable, key=lambda target: (target.architecture == own.architecture, len(target.features)))
+
+
+def _require_complete(bundle: Bundle) -> None:
+    missing = {program.key for program in programs(bundle.plans)} - bundle.binaries.keys()
+    missing |= set(weight_keys(tuple(bundle.plans))) - bundle.weights.keys()
+    if missing or not bundle.plans:
+        raise ValueError("a Plan, a weight or a binary is missing")
+
+
+@dataclass(frozen=True)
+class _KeptSource:
+    name: str
+    blobs: Blobs
+    engine: Watched | None
+
+    def read(self) -> Model:
+        self.finish_reading()
+        with naming(self.name), malformed_as_invalid():
+            model, dimensions = self.blobs["model"], json.loads(bytes(self.blobs["dimensions"]))
+        return parse(model, self.name, lambda location: self.blobs[f"external/{location}"], dimensions)
+
+    def finish_reading(self) -> None:
+        if self.engine:
+            self.engine.require_unchanged()

@@ -1,0 +1,79 @@
+"""One target's Plans, weights and binaries, as the blobs of a container."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, is_dataclass
+from functools import cache
+
+import numpy as np
+
+from ostinato._dtypes import Array
+from ostinato._ir.term import Term
+from ostinato._plan.codec import decode, encode
+from ostinato._plan.container import Blobs, malformed_as_invalid, to_json
+from ostinato._plan.plan import Plan, Program, Step, Stored, steps
+
+
+@dataclass
+class Bundle:
+    """Weights and binaries are by key. Once stored and read back, weights are aligned uint8 arrays."""
+
+    plans: list[Plan] = field(default_factory=list)
+    weights: dict[str, Array] = field(default_factory=dict)
+    binaries: dict[str, bytes] = field(default_factory=dict)
+
+    def add(self, other: Bundle) -> None:
+        """A thread that finds a new Plan finds its weights."""
+        self.weights = other.weights | self.weights
+        self.binaries |= other.binaries
+        self.plans += other.plans
+
+    def blobs(self) -> Blobs:
+        return {
+            **{f"plan/{number}": to_json(encode(plan)) for number, plan in enumerate(self.plans)},
+            **{f"text/{each.key}": memoryview(zlib.compress(each.source.encode())) for each in programs(self.plans)},
+            **{f"binary/{key}": memoryview(binary) for key, binary in self.binaries.items()},
+            **{f"weight/{key}": np.ravel(weight).view(np.uint8).data for key, weight in self.weights.items()},
+        }
+
+    @staticmethod
+    def from_blobs(blobs: Blobs) -> Bundle:
+        source_of = cache(lambda key: zlib.decompress(blobs[f"text/{key}"]).decode())
+        with malformed_as_invalid():
+            return Bundle(
+                [decode(json.loads(bytes(blob)), source_of) for blob in within(blobs, "plan").values()],
+                {key: np.frombuffer(blob, np.uint8) for key, blob in within(blobs, "weight").items()},
+                {key: bytes(blob) for key, blob in within(blobs, "binary").items()},
+            )
+
+
+def programs(plans: Iterable[Plan]) -> list[Program]:
+    """Those of every variant, once each."""
+    found = (variant.program for plan in plans for step in steps(plan) for variant in step.variants)
+    return list({program.key: program for program in found}.values())
+
+
+def weight_keys(value: object) -> Iterator[str]:
+    """The weights that a Plan, or a part of one, refers to."""
+    match value:
+        case Step(buffers=buffers):
+            yield from (buffer for buffer in buffers if isinstance(buffer, str))
+        case Stored(location=str(key)):
+            yield key
+        case tuple() | dict():
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from weight_keys(item)
+        case _ if is_dataclass(value) and not isinstance(value, Term):
+            yield from weight_keys(vars(value))
+
+
+def within(blobs: Blobs, folder: str) -> Blobs:
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): blob for name, blob in blobs.items() if name.startswith(prefix)}
+
+
+def under(folder: str, blobs: Blobs) -> Blobs:
+    return {f"{folder}/{name}": blob for name, blob in blobs.items()}
