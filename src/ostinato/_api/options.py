@@ -1,0 +1,114 @@
+"""SessionOptions and RunOptions. Settings that steer only onnxruntime's own machinery are kept, and change nothing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from ostinato._errors import InvalidArgument, Unsupported
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(eq=False)
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    log_severity_level: int = -1
+
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False)
+    _dimensions: dict[str, int] = field(default_factory=dict, init=False)
+    _providers: list[tuple[str, dict[str, str]]] = field(default_factory=list, init=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = _text(key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key, "SessionOptions")
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._dimensions[name] = integer(f"the size of dimension {name!r}", size, least=0)
+
+    def add_provider(self, name: str, options: Mapping[str, Any] | None = None) -> None:
+        self._providers.append((name, as_text(options or {})))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise Unsupported(f"{path} holds operators written for onnxruntime's C interface, which only it can run.")
+
+
+@dataclass(eq=False)
+class RunOptions:
+    terminate: bool = False
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = _text(key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key, "RunOptions")
+
+
+def integer(subject: str, value: object, least: int) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,19}", str(value)) or int(str(value)) < least:
+        raise InvalidArgument(f"{subject} is {value!r}, but it takes an integer of {least} or more.")
+    return int(str(value))
+
+
+def as_text(options: Mapping[Any, Any]) -> dict[str, str]:
+    """A provider's options as onnxruntime holds them."""
+    return {str(key): str(int(value) if isinstance(value, bool) else value) for key, value in options.items()}
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"the entry {key!r} takes a string, not {value!r}. Pass str(value).")
+    return value
+
+
+def _entry(entries: Mapping[str, str], key: str, owner: str) -> str:
+    if key not in entries:
+        raise RuntimeError(f"{owner} does not have configuration with key: {key}")
+    return entries[key]

@@ -1,0 +1,115 @@
+"""Execution providers: onnxruntime's names for devices, and the choice among them."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from ostinato._api.options import as_text
+from ostinato._devices.device import Description, Device, Unavailable
+from ostinato._errors import InvalidArgument
+
+Request: TypeAlias = tuple[str, dict[str, str]]
+
+# The fastest first.
+PROVIDERS = {"cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider", "cpu": "CPUExecutionProvider"}
+DEVICES = {provider: device for device, provider in PROVIDERS.items()} | {
+    "TensorrtExecutionProvider": "cuda",
+    "NvTensorRTRTXExecutionProvider": "cuda",
+}
+
+_CAPTURE_SWITCHES = ("enable_graph_capture", "enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture")
+_SWITCH_VALUES = {"1": True, "true": True, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    options: dict[str, str]
+    device: Device[Any, Any, Any]
+    captures: bool
+
+
+def get_all_providers() -> list[str]:
+    return [*(name for name in DEVICES if name not in PROVIDERS.values()), *PROVIDERS.values()]
+
+
+def get_available_providers() -> list[str]:
+    """Those with real hardware. Programs pass this list to a session, so a software adapter must not be in it."""
+    return [provider for device, provider in PROVIDERS.items() if _is_real(device)]
+
+
+def get_device() -> str:
+    return "GPU" if _is_real("cuda") else "CPU"
+
+
+def package(device: str) -> ModuleType:
+    return importlib.import_module(f"ostinato._devices.{device}")
+
+
+@cache
+def describe(device: str) -> list[Description]:
+    return package(device).describe()
+
+
+def requests_from(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> list[Request]:
+    """Reads a session's arguments, with onnxruntime's errors."""
+    if providers is None:
+        return []
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise ValueError(f"'providers' is {providers!r}, but it takes a list of names or of (name, options) pairs.")
+    pairs: list[Any] = [(each, {}) if isinstance(each, str) else each for each in providers]
+    if provider_options:
+        if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
+            raise ValueError("'provider_options' takes a list with one dict for each of 'providers'.")
+        pairs = list(zip(providers, provider_options))
+    requests = []
+    for pair in pairs:
+        match pair:
+            case (str(name), Mapping() as options):
+                requests.append((name, as_text(options)))
+            case _:
+                raise ValueError(f"a provider is a name, with or without a dict of options, and not {pair!r}.")
+    return requests
+
+
+def open_provider(requests: Sequence[Request], threads: int) -> Provider:
+    return next(available(requests, threads))
+
+
+def available(requests: Sequence[Request], threads: int) -> Iterator[Provider]:
+    """Opens each in turn, or the CPU if none is there. With none asked for, the real hardware, best first."""
+    found = False
+    for name, options in requests or ((name, {}) for device, name in PROVIDERS.items() if _is_real(device)):
+        try:
+            if name not in DEVICES:
+                raise Unavailable(f"Ostinato's providers are {', '.join(PROVIDERS.values())}")
+            provider = _open(DEVICES[name], options, threads)
+        except Unavailable as error:
+            reason = str(error).rstrip(".")
+            warnings.warn(f"Specified provider {name!r} is not available: {reason}. Trying the next.", stacklevel=5)
+        else:
+            found = True
+            yield provider
+    if not found:
+        yield _open("cpu", {}, threads)
+
+
+def _is_real(device: str) -> bool:
+    return device == "cpu" or any(not description.emulated for description in describe(device))
+
+
+def _open(device: str, options: dict[str, str], threads: int) -> Provider:
+    switches = [_switch(key, options[key]) for key in _CAPTURE_SWITCHES if key in options]
+    return Provider(PROVIDERS[device], options, package(device).open_device(options, threads), all(switches))
+
+
+def _switch(key: str, value: str) -> bool:
+    if value.lower() not in _SWITCH_VALUES:
+        raise InvalidArgument(f'the provider option {key} is {value!r}, but it takes "0" or "1".')
+    return _SWITCH_VALUES[value.lower()]

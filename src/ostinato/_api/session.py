@@ -1,0 +1,204 @@
+"""InferenceSession."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ostinato._api import background
+from ostinato._api.binding import IOBinding
+from ostinato._api.metadata import ModelMetadata, NodeArg, model_metadata, node_arg
+from ostinato._api.opening import open_model
+from ostinato._api.options import RunOptions, SessionOptions, integer
+from ostinato._api.providers import PROVIDERS, requests_from
+from ostinato._api.value import OrtValue, content, numeric_type
+from ostinato._dtypes import Array
+from ostinato._errors import InvalidArgument
+from ostinato._runtime.run import Destination, Run
+from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.tensor import resized
+
+_DEFAULT_MAX_RECORDS = "64"
+
+
+class InferenceSession:
+    """A model, compiled for one device. Any thread may run it at any time."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, and not {type(path_or_bytes).__name__}.")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options takes an ostinato.SessionOptions, and not {type(sess_options)}.")
+        # Libraries read these three, by onnxruntime's names.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._sess_options = copy.deepcopy(sess_options or SessionOptions())
+        self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
+        self._requests = requests_from(providers, provider_options) or self._sess_options._providers
+        self._open(writes_context=self._sess_options._entries.get("ep.context_enable") == "1")
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The outputs that are named, or all. They belong to the caller."""
+        return self._execute(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return [OrtValue(result) for result in self._execute(output_names, input_dict_ort_values, run_options)]
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._session is not self:
+            raise InvalidArgument(
+                "the IOBinding belongs to another session. Make one with this session's io_binding()."
+            )
+        if not (bound := iobinding._destinations):
+            raise InvalidArgument("the IOBinding has no output. Bind one with bind_output(name).")
+        iobinding._receive(self._execute(list(bound), iobinding._inputs, run_options, list(bound.values())))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(outputs, user_data, error)` on another thread. The arrays must not change until then."""
+        names, feeds = list(output_names or ()), dict(input_feed)
+        background.submit(lambda: self._execute(names, feeds, run_options), callback, user_data)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
+
+    def create_growable_ortvalue(self, array: Array, axis: int, capacity: int) -> OrtValue:
+        """A copy of the array on this session's device, which as an output may take up to `capacity` along `axis`."""
+        array, axis, capacity = np.asarray(array), operator.index(axis), operator.index(capacity)
+        if not -array.ndim <= axis < array.ndim or capacity < array.shape[axis]:
+            raise InvalidArgument(
+                f"an array of shape {list(array.shape)} cannot grow to {capacity} on axis {axis}. "
+                "Name one of its axes, and a capacity of at least that size."
+            )
+        place, axis = self._runtime.place, axis % array.ndim
+        tensor = place.empty(resized(array.shape, axis, capacity), numeric_type(array.dtype))
+        tensor.shape, tensor.growth = array.shape, (axis, capacity)
+        place.fill(tensor, array.astype(tensor.dtype, copy=False))
+        return OrtValue(tensor)
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        released = integer("gpu_graph_id", graph_annotation_id, least=-1)
+        self._runtime.records.drop(lambda _, graph_id: graph_id == released)
+
+    def stats(self) -> dict[str, Any]:
+        return self._runtime.stats()
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self._runtime.library.signature.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self._runtime.library.signature.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(node_arg, self._runtime.library.signature.optional_inputs))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return model_metadata(self._runtime.library.signature)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        """The one in use, and then the CPU, where host nodes run."""
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return copy.deepcopy(self._provider_options)
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Opens the model afresh. If that fails, the session stays as it was."""
+        previous, self._requests = self._requests, requests_from(providers, provider_options)
+        try:
+            self._open()
+        except BaseException:
+            self._requests = previous
+            raise
+
+    def disable_fallback(self) -> None:
+        """Does nothing: a run never falls back to another device."""
+
+    def enable_fallback(self) -> None:
+        """Does nothing: a run never falls back to another device."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model's path or bytes, the options, and whatever a subclass has added. The rest is opened again."""
+        return {name: value for name, value in vars(self).items() if name != "_runtime"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _open(self, writes_context: bool = False) -> None:
+        max_records = self._sess_options._entries.get("ostinato.max_records", _DEFAULT_MAX_RECORDS)
+        limit = integer("ostinato.max_records", max_records, least=1)
+        provider, library = open_model(self._source, self._sess_options, self._requests, writes_context)
+        self._runtime = Runtime(library, provider.device, limit)
+        self._captures = provider.captures
+        self._output_names = [output.name for output in library.signature.outputs]
+        self._known_outputs = frozenset(self._output_names)
+        self._provider_options = {provider.name: provider.options}
+        self._provider_options.setdefault(PROVIDERS["cpu"], {})
+        self._providers = list(self._provider_options)
+
+    def _execute(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        destinations: Sequence[Destination] | None = None,
+    ) -> list[Any]:
+        if names:
+            self._check_output_names(names)
+        if OrtValue in map(type, feeds.values()):
+            feeds = {name: content(value) for name, value in feeds.items()}
+        graph_id = 0 if options is None else _graph_id(options._entries.get("gpu_graph_id", "0"))
+        run = Run(self._runtime, graph_id if self._captures else -1, options)
+        return run.execute(feeds, names or self._output_names, destinations)
+
+    def _check_output_names(self, names: Sequence[str]) -> None:
+        if isinstance(names, str):
+            raise TypeError(f"the output names are a list. Pass [{names!r}].")
+        if not self._known_outputs.issuperset(names):
+            unknown = next(name for name in names if name not in self._known_outputs)
+            raise InvalidArgument(f"the model has no output {unknown!r}. Its outputs are {self._output_names}.")
+
+
+@lru_cache(maxsize=256)
+def _graph_id(text: str) -> int:
+    return integer("the run option gpu_graph_id", text, least=-1)

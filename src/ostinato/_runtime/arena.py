@@ -1,0 +1,155 @@
+"""The memory and the queue that one run at a time borrows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ostinato._devices.device import Launch, Queue, Work
+from ostinato._dtypes import Array
+from ostinato._errors import EPFail, InvalidArgument
+from ostinato._plan.plan import Location, Segment, Slot
+from ostinato._runtime.records import Records
+from ostinato._runtime.resident import Resident
+from ostinato._runtime.shared import Memo
+from ostinato._runtime.sizing import Binding, Sized, Stage
+
+_BINDINGS_REMEMBERED = 512
+_MOST_IN_FLIGHT = 512
+
+
+class Port:
+    """A segment's table of sizes and its fault word, in one arena."""
+
+    def __init__(self, segment: Segment, resident: Resident) -> None:
+        self.faults = segment.faults
+        self.table = resident.device.allocate(4 * len(segment.sizes), Slot("input", len(segment.steps)))
+        self.sizes: tuple[int, ...] = ()
+        self.fault = resident.device.allocate(4, Slot("output"))
+        self.code = np.zeros(1, np.int32)
+
+
+@dataclass(eq=False)
+class Bound:
+    """A binding, on an arena's memory. It serves until one of its `slots` grows."""
+
+    queue: Queue[Any, Any, Any]
+    work: Work[Any, Any]
+    port: Port
+    slots: frozenset[Location]
+
+
+class Arena:
+    """`in_flight` keeps alive all that the queue may still use, and so is empty when the queue is idle."""
+
+    def __init__(self, slots: Sequence[Slot], resident: Resident, records: Records) -> None:
+        self.resident = resident
+        self.queue = resident.device.queue()
+        self.in_flight: list[object] = []
+        self.bound: Memo[Hashable, Bound] = Memo(_BINDINGS_REMEMBERED)
+        self._slots = slots
+        self._records = records
+        self._memories: list[object] = [None] * len(slots)
+        self._capacities = [-1] * len(slots)
+        self._ports: dict[Stage, Port] = {}
+        self._suspects: set[Port] = set()
+
+    def reserve(self, slot: int, nbytes: int) -> object:
+        """A slot's memory. If it has to grow, its contents and the records that use it are lost."""
+        if nbytes > self._capacities[slot]:
+            if self._capacities[slot] >= 0:
+                self._free(slot)
+            self._memories[slot] = self.resident.device.allocate(nbytes, self._slots[slot])
+            self._capacities[slot] = nbytes
+        return self._memories[slot]
+
+    def memory(self, location: Location) -> object:
+        return self.reserve(location, 0) if isinstance(location, int) else self.resident.weight(location)
+
+    def write(self, memory: object, array: Array) -> None:
+        if array.size:
+            array = np.ascontiguousarray(array)
+            self.in_flight.append(array)
+            self.queue.write(memory, array)
+
+    def read(self, memory: object, array: Array) -> Array:
+        """The array is full once the arena has settled."""
+        if array.size:
+            self.in_flight.append(array)
+            self.queue.read(memory, array)
+        return array
+
+    def copy(self, source: object, destination: object, nbytes: int) -> None:
+        if nbytes:
+            self.in_flight += source, destination
+            self.queue.copy(source, destination, nbytes)
+
+    def bind(self, binding: Binding) -> Bound:
+        kernels = self.resident.kernels([choice.program for choice in binding.choices])
+        for slot, nbytes in binding.needs.items():
+            self.reserve(slot, nbytes)
+        launches = [
+            Launch(kernel, choice.grid, tuple(map(self.memory, choice.step.buffers)), choice.after)
+            for kernel, choice in zip(kernels, binding.choices)
+        ]
+        if (port := self._ports.get(binding.stage)) is None:
+            port = self._ports[binding.stage] = Port(binding.stage.segment, self.resident)
+        slots = frozenset(location for choice in binding.choices for location in choice.step.buffers)
+        return self.bound.remember(binding, Bound(self.queue, Work(launches, port.table, port.fault), port, slots))
+
+    def set_sizes(self, port: Port, sized: Sized) -> None:
+        if port.sizes != sized.sizes:
+            self.write(port.table, sized.table)
+            port.sizes = sized.sizes
+
+    def launch(self, bound: Bound, graph_id: int) -> None:
+        """Replays, unless the id is negative."""
+        if len(self.in_flight) > _MOST_IN_FLIGHT:
+            self.settle()
+        if bound.port.faults:
+            self._suspects.add(bound.port)
+        if graph_id < 0:
+            self.in_flight.append(bound)
+            self.queue.launch(bound.work)
+        else:
+            record = self._records.find(bound, graph_id)
+            self.in_flight.append(record)
+            self.queue.replay(record)
+
+    def settle(self) -> None:
+        """Waits for the queue, and raises if a kernel has met a fault."""
+        if not self.in_flight:
+            return
+        suspects = self._suspects
+        for port in suspects:
+            self.queue.read(port.fault, port.code)
+        self.queue.finish()
+        if suspects:
+            self._suspects = set()
+            if faulty := [port for port in suspects if port.code[0]]:
+                self._report(faulty)
+        self.in_flight.clear()
+
+    def abandon(self) -> None:
+        """After a failure of the device or an interrupt, when the memory's contents are unknown."""
+        with contextlib.suppress(EPFail):
+            self.queue.finish()
+        self._records.drop(lambda bound, _: bound.queue is self.queue)
+
+    def _report(self, faulty: list[Port]) -> None:
+        for port in faulty:
+            self.write(port.fault, np.zeros(1, np.int32))
+        self.settle()
+        first = next(port for port in self._ports.values() if port in faulty)
+        raise InvalidArgument(first.faults[int(first.code[0])])
+
+    def _free(self, slot: int) -> None:
+        self.settle()
+        self._records.drop(lambda bound, _: bound.queue is self.queue and slot in bound.slots)
+        for key in [key for key, bound in self.bound.items() if slot in bound.slots]:
+            del self.bound[key]
+        self._memories[slot], self._capacities[slot] = None, -1

@@ -1,0 +1,126 @@
+"""Checks a run's inputs against what the model declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ostinato._dtypes import Array, DType
+from ostinato._errors import InvalidArgument
+from ostinato._library.library import Signature
+from ostinato._model.model import ContainerType, TensorType, ValueType
+from ostinato._runtime.tensor import DeviceTensor, Place, on_host
+
+
+class Inputs:
+    def __init__(self, signature: Signature, place: Place) -> None:
+        self._types = {each.name: each.type for each in signature.inputs + signature.optional_inputs}
+        self._required = [each.name for each in signature.inputs if not _is_optional(each.type)]
+        self._absent = {each.name: None for each in signature.inputs if _is_optional(each.type)}
+        self._place = place
+
+    def accept(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The feeds as arrays, device tensors, and lists, dicts or None for containers."""
+        if missing := [name for name in self._required if feeds.get(name) is None]:
+            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
+        accepted: dict[str, Any] = dict(self._absent)
+        for name, value in feeds.items():
+            self.check_name(name)
+            if isinstance(value, DeviceTensor):
+                check_place(f"input {name!r}", value.place, self._place)
+            if value is not None:
+                accepted[name] = _value(name, value, self._types[name])
+        return accepted
+
+    def check_name(self, name: str) -> None:
+        if name not in self._types:
+            raise InvalidArgument(f"the model has no input {name!r}. Its inputs are {list(self._types)}.")
+
+    def shapes(self, accepted: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
+        types = self._types
+        return {name: None if type(types[name]) is ContainerType else value.shape for name, value in accepted.items()}
+
+
+def check_place(subject: str, found: Place, expected: Place) -> None:
+    if found is not expected and str(found) != str(expected):
+        raise InvalidArgument(
+            f"{subject} is on {found}, but the session runs on {expected}. Make it there, or use a NumPy array."
+        )
+
+
+def _is_optional(declared: ValueType | None) -> bool:
+    return isinstance(declared, ContainerType) and declared.kind == "optional"
+
+
+def _value(name: str, value: Any, declared: ValueType | None) -> Any:
+    if isinstance(declared, ContainerType):
+        return _container(name, on_host(value), declared)
+    if declared is None:
+        return value if isinstance(value, DeviceTensor) else np.asarray(value)
+    tensor = _tensor(name, value, declared.dtype)
+    _check_shape(name, tensor.shape, declared)
+    return tensor
+
+
+def _container(name: str, value: Any, declared: ContainerType) -> Any:
+    element = declared.element
+    if declared.kind == "optional":
+        return _value(name, value, element)
+    if isinstance(element, TensorType):
+        # As in onnxruntime, the shape that is declared for an element binds nobody.
+        element = TensorType(element.dtype, None)
+    if declared.kind == "sequence" and isinstance(value, list | tuple):
+        return [_value(f"{name}[{index}]", item, element) for index, item in enumerate(value)]
+    if declared.kind == "map" and isinstance(value, Mapping):
+        return dict(value)
+    form = "list" if declared.kind == "sequence" else "dict"
+    raise InvalidArgument(
+        f"input {name!r} is of type {type(value).__name__}, but the model takes a {declared.kind}. Pass a {form}."
+    )
+
+
+def _tensor(name: str, value: Any, dtype: DType) -> Array | DeviceTensor:
+    if type(value) is not np.ndarray and not isinstance(value, DeviceTensor):
+        value = _array(name, value, dtype)
+    if value.dtype == dtype.numpy:
+        return value
+    if isinstance(value, np.ndarray):
+        if dtype is DType.string and value.dtype.kind in "SUT":
+            return (np.char.decode(value, "utf-8") if value.dtype.kind == "S" else value).astype(object)
+        if not value.dtype.isnative and value.dtype.newbyteorder() == dtype.numpy:
+            return value.astype(dtype.numpy)
+    wanted = "str" if dtype is DType.string else dtype
+    raise InvalidArgument(
+        f'input {name!r} is {value.dtype}, but the model takes {dtype}. Pass array.astype("{wanted}").'
+    )
+
+
+def _array(name: str, value: Any, dtype: DType) -> Array:
+    """Python's lists and numbers have no type of their own, so they take the declared one."""
+    try:
+        if hasattr(value, "dtype"):
+            return np.asarray(value)
+        return np.array(value, str if dtype is DType.string else dtype.numpy)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InvalidArgument(
+            f"input {name!r}, of type {type(value).__name__}, does not convert to {dtype}: {error}. Pass a NumPy array."
+        ) from error
+
+
+def _check_shape(name: str, shape: tuple[int, ...], declared: TensorType) -> None:
+    # As in onnxruntime, an input that is declared a scalar takes any shape.
+    if not declared.shape:
+        return
+    if len(shape) != len(declared.shape):
+        problem = f"has rank {len(shape)}"
+    else:
+        for axis, size in enumerate(declared.shape):
+            if type(size) is int and size != shape[axis] and size >= 0:
+                problem = f"has size {shape[axis]} on axis {axis}"
+                break
+        else:
+            return
+    raise InvalidArgument(
+        f"input {name!r} {problem}: its shape is {list(shape)}, but the model takes {list(declared.shape)}. "
+        "Pass an array of that shape."
+    )

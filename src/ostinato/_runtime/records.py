@@ -1,0 +1,45 @@
+"""A session's records, least recently used out."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ostinato._runtime.shared import new_lock
+
+if TYPE_CHECKING:
+    from ostinato._runtime.arena import Bound
+
+
+class Records:
+    """A record that is dropped while a run replays it lives until that run lets it go."""
+
+    def __init__(self, limit: int) -> None:
+        self.captures = 0
+        self._limit = limit
+        self._held: OrderedDict[tuple[Bound, int], object] = OrderedDict()
+        self._lock = new_lock()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def find(self, bound: Bound, graph_id: int) -> object:
+        """Captures at first sight."""
+        key = bound, graph_id
+        with self._lock:
+            if (record := self._held.get(key)) is not None:
+                self._held.move_to_end(key)
+                return record
+        record = bound.queue.record(bound.work)
+        with self._lock:
+            self.captures += 1
+            self._held[key] = record
+            if len(self._held) > self._limit:
+                self._held.popitem(last=False)
+        return record
+
+    def drop(self, unwanted: Callable[[Bound, int], bool]) -> None:
+        with self._lock:
+            for key in [key for key in self._held if unwanted(*key)]:
+                del self._held[key]

@@ -1,0 +1,34 @@
+"""What a model keeps on its device for all runs: kernels and weights, each loaded when first needed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ostinato._devices.device import Device
+from ostinato._library.library import Library
+from ostinato._plan.plan import Program
+from ostinato._runtime.shared import new_lock
+
+
+class Resident:
+    def __init__(self, library: Library, device: Device[Any, Any, Any]) -> None:
+        self.library = library
+        self.device = device
+        self._kernels: dict[str, object] = {}
+        self._weights: dict[str, object] = {}
+        self._lock = new_lock()
+
+    def kernels(self, programs: Sequence[Program]) -> list[object]:
+        """Builds all that are missing in one batch, which a target may spread over its cores."""
+        if any(program.key not in self._kernels for program in programs):
+            with self._lock:
+                missing = {program.key: program for program in programs if program.key not in self._kernels}
+                if batch := list(missing.values()):
+                    self._kernels.update(zip(missing, self.device.load(batch, self.library.binaries(batch))))
+        return [self._kernels[program.key] for program in programs]
+
+    def weight(self, key: str) -> object:
+        if key not in self._weights:
+            with self._lock:
+                if key not in self._weights:
+                    self._weights[key] = self.device.upload(self.library.weight(key))
+        return self._weights[key]
