@@ -1,0 +1,48 @@
+"""Operators that change a tensor's type, or nothing."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from ostinato._dtypes import DType
+from ostinato._errors import Unsupported
+from ostinato._ir.known import ints_of
+from ostinato._ir.tensor import Tensor, full
+from ostinato._ops.common import element_type
+from ostinato._ops.registry import lowers
+
+T = TypeVar("T")
+
+
+@lowers("Identity")
+def identity(x: T) -> T:
+    return x
+
+
+@lowers("Dropout")
+def dropout(x: Tensor, *, ratio: float = 0.5, opset: int) -> tuple[Tensor, Tensor]:
+    return x, full(x.dtype if opset < 10 else DType.bool, x.shape, 1)
+
+
+@lowers("Dropout", since=12)
+def dropout_with_mode(
+    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and any(ints_of(training_mode)):
+        raise Unsupported("training mode is not supported")
+    return x, full(DType.bool, x.shape, 1)
+
+
+@lowers("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    dtype = element_type(to)
+    if dtype is x.dtype:
+        return x
+    if any(each.is_encoded or not each.is_numeric for each in (x.dtype, dtype)):
+        raise Unsupported(f"a cast from {x.dtype} to {dtype} is not supported")
+    return x.astype(dtype)
+
+
+@lowers("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, to=like.dtype.value, saturate=saturate, round_mode=round_mode)

@@ -1,0 +1,101 @@
+"""Operators that make a tensor from attributes and sizes alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ostinato._dtypes import Array, DType
+from ostinato._errors import InvalidGraph
+from ostinato._ir.arithmetic import ceil, equal, greater, where
+from ostinato._ir.constraints import decide, require
+from ostinato._ir.dim import Dim, ceil_divide, maximum, same
+from ostinato._ir.folding import as_dim
+from ostinato._ir.known import dim_of, dims_of
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Apply, Const, Expr, holds
+from ostinato._ir.tensor import Tensor, constant, full, sizes, tabulate
+from ostinato._ops.common import as_shape, common_type, element_type, only_element, shape_of
+from ostinato._ops.registry import lowers
+
+
+@lowers("Constant")
+def constant_node(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+) -> Tensor:
+    forms = [
+        (None, (value, sparse_value)),
+        (np.float32, (value_float, value_floats)),
+        (np.int64, (value_int, value_ints)),
+        (object, (value_string, value_strings)),
+    ]
+    given = [np.asarray(each, dtype) for dtype, values in forms for each in values if each is not None]
+    if len(given) != 1:
+        raise InvalidGraph(f"it must have one value attribute, but has {len(given)}")
+    return constant(given[0])
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    filler = constant(np.zeros((), np.float32) if value is None else value)
+    return full(filler.dtype, as_shape(dims_of(shape)), only_element(filler))
+
+
+@lowers("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return sizes(x.shape[start:end])
+
+
+@lowers("Size")
+def size(x: Tensor) -> Tensor:
+    return sizes([x.size]).reshape(())
+
+
+@lowers("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    result = x.dtype if dtype is None else element_type(dtype)
+    return tabulate(result, shape_of(x, 2, "the input"), lambda i, j: holds([same(i + k, j)]).astype(result.compute))
+
+
+@lowers("Range")
+def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    dtype = common_type(start, limit, delta)
+    first, last, step = map(only_element, (start, limit, delta))
+    count = _real_steps(first, last, step) if dtype.is_float else _steps(dim_of(start), dim_of(limit), dim_of(delta))
+    return tabulate(dtype, [count], lambda i: first + step * i)
+
+
+def _steps(start: Dim, limit: Dim, delta: Dim) -> Dim:
+    sign = 1 if decide(delta, usually=True) else -1
+    require(sign * delta - 1, "the step cannot be 0")
+    return maximum(ceil_divide(sign * (limit - start), sign * delta), 0)
+
+
+def _real_steps(start: Expr, limit: Expr, delta: Expr) -> Dim:
+    whole = [dim for dim in map(_whole_number, (start, limit, delta)) if dim is not None]
+    if len(whole) == 3:
+        return _steps(*whole)
+    steps = where(equal(delta, 0), -1, greater(ceil((limit - start) / delta), 0))
+    count = dim_of(full(DType.int64, (), where(steps < math.inf, steps, -1).astype(DType.int64)))
+    require(count, "the step cannot be 0, and the ends must be finite")
+    return count
+
+
+def _whole_number(value: Expr) -> Dim | None:
+    """A float that is a whole constant or a converted size. With it, counting needs no trip to the device."""
+    match value:
+        case Const(value=number) if number.is_integer():
+            return int(number)
+        case Apply(op=Op.CAST, operands=(source,)):
+            return as_dim(source)
+    return None

@@ -1,0 +1,131 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ostinato._dtypes import DType
+from ostinato._ir.constraints import fix, require_same
+from ostinato._ir.dim import Dim, ceil_divide, less_than, maximum, minimum, product
+from ostinato._ir.index import ravel, unravel
+from ostinato._ir.primitives import convolution
+from ostinato._ir.scalar import Expr, within
+from ostinato._ir.tensor import Tensor, tabulate
+from ostinato._ops.common import as_shape, common_type, counted, divided, per_channel, positive, shape_of
+from ostinato._ops.registry import lowers
+from ostinato._ops.windows import Slide, padded_slides, slides, with_padding
+
+
+def convolve(x: Tensor, filters: Tensor, window: Sequence[Slide], groups: int, dtype: DType | None = None) -> Tensor:
+    divided(filters.shape[0], positive("group", groups), "the number of filters")
+    return convolution(
+        x,
+        filters,
+        [slide.stops for slide in window],
+        strides=[slide.stride for slide in window],
+        dilations=[slide.dilation for slide in window],
+        padding=[slide.before for slide in window],
+        groups=groups,
+        dtype=dtype,
+    )
+
+
+def kernel_of(x: Tensor, filters: Tensor, kernel_shape: Sequence[int] = ()) -> list[int]:
+    kernel = shape_of(filters, len(shape_of(x, 3, "the input", or_more=True)), "the weight")[2:]
+    for size, stated in zip(kernel, kernel_shape and counted("kernel_shape", kernel_shape, len(kernel))):
+        require_same(size, stated, "the weight's size and kernel_shape's")
+    return [fix(size) for size in kernel]
+
+
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + per_channel(bias, y, "the bias")
+
+
+@lowers("Conv")
+def conv(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    common_type(x, filters, bias)
+    window = slides(x.shape[2:], kernel_of(x, filters, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(convolve(x, filters, window, group), bias)
+
+
+@lowers("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    common_type(x, filters, bias)
+    window = padded_slides(x.shape[2:], kernel_of(x, filters, kernel_shape), strides, dilations, pads, auto_pad)
+    rank = len(window)
+    extras = counted("output_padding", output_padding or [0] * rank, rank)
+    uncropped = [(slide.size - 1) * slide.stride + slide.reach + extra for slide, extra in zip(window, extras)]
+    sizes: Sequence[Dim] = [size - slide.before - slide.after for slide, size in zip(window, uncropped)]
+    if output_shape:
+        sizes = counted("output_shape", output_shape[-rank:], rank)
+    elif auto_pad.startswith("SAME"):
+        sizes = [minimum(slide.size * slide.stride, size) for slide, size in zip(window, uncropped)]
+    if output_shape or auto_pad.startswith("SAME"):
+        window = [with_padding(s, maximum(full - size, 0), auto_pad) for s, full, size in zip(window, uncropped, sizes)]
+    return with_bias(_by_phases(x, filters, window, as_shape(sizes), positive("group", group)), bias)
+
+
+def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Sequence[Dim], groups: int) -> Tensor:
+    """A transposed convolution that inserts no zeros.
+
+    Output place `step * stride + phase` hears only from the inputs at `step` and shortly before, through the taps
+    that have its phase. So each phase is a plain convolution, and all are done as one with more filters.
+    """
+    strides, features = [slide.stride for slide in window], filters.shape[1]
+    gaps = [slide.dilation if slide.stride == 1 else 1 for slide in window]
+    taps = [ceil_divide(slide.reach, slide.stride * gap) for slide, gap in zip(window, gaps)]
+    lags = [(count - 1) * gap for count, gap in zip(taps, gaps)]
+    channels = divided(filters.shape[0], groups, "the number of channels")
+    layout = (groups, *strides, features)
+
+    def weight(row: Dim, channel: Dim, *tap: Dim) -> Expr:
+        group, *phase, feature = unravel(row, layout)
+        places, mask = [], []
+        for slide, first, lag, gap, i in zip(window, phase, lags, gaps, tap):
+            offset = first + (lag - i * gap) * slide.stride
+            places.append(offset // slide.dilation)
+            mask += [less_than(offset, slide.reach), -(offset % slide.dilation)]
+        return within(mask, filters[(group * channels + channel, feature, *places)], 0)
+
+    skipped = [minimum(slide.before // slide.stride, lag) for slide, lag in zip(window, lags)]
+    starts = [slide.before - skip * slide.stride for slide, skip in zip(window, skipped)]
+    phases = convolution(
+        x,
+        tabulate(filters.dtype, (product(layout), channels, *taps), weight),
+        [ceil_divide(start + size, stride) for start, size, stride in zip(starts, sizes, strides)],
+        strides=[1] * len(window),
+        dilations=gaps,
+        padding=[lag - skip for lag, skip in zip(lags, skipped)],
+        groups=groups,
+    )
+
+    def interleaved(n: Dim, channel: Dim, *place: Dim) -> Expr:
+        group, feature = unravel(channel, (groups, features))
+        step, phase = zip(*(((i + start) // s, (i + start) % s) for i, start, s in zip(place, starts, strides)))
+        return phases[(n, ravel((group, *phase, feature), layout), *step)]
+
+    return tabulate(x.dtype, (x.shape[0], groups * features, *sizes), interleaved)

@@ -1,0 +1,256 @@
+"""Resize and Upsample, an axis at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from ostinato._dtypes import DType
+from ostinato._errors import InvalidGraph
+from ostinato._ir.arithmetic import ceil, clamp, floor, greater, lesser, round_even, where
+from ostinato._ir.constraints import decide, require
+from ostinato._ir.dim import Dim, Shape, at_most, ceil_divide, maximum, product
+from ostinato._ir.known import dims_of, floats_of
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Expr, position, scalar, within
+from ostinato._ir.tensor import Tensor, fold, tabulate
+from ostinato._ops.common import along, as_shape, chosen, counted, distinct_axes, one_of, replaced, require_shape
+from ostinato._ops.registry import lowers
+
+_CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_TRANSFORMS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", "tf_crop_and_resize")
+_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """What happens to one axis. Its scale is `over / under`, and `region` is the part that is cropped out."""
+
+    axis: int
+    old: Dim
+    new: Dim
+    over: Dim
+    under: Dim
+    transform: str = "asymmetric"
+    region: tuple[Expr, Expr] | None = None
+
+    @property
+    def scale(self) -> Expr:
+        return _float(self.over) / _float(self.under)
+
+    @property
+    def whole_factor(self) -> int | None:
+        factor = self.over // self.under
+        return factor if isinstance(factor, int) and factor and factor * self.under == self.over else None
+
+    def source(self, i: Dim) -> Expr:
+        """Where in the input an output place lies. In float32, so that ties fall as they do in onnxruntime."""
+        place, old, new = _float(i), _float(self.old), _float(self.new)
+        centred = (place + 0.5) / self.scale - 0.5
+        unrounded = new if self.over == self.new and self.under == self.old else old * self.scale
+        if self.region:
+            start, end = self.region
+            spread = start * (old - 1) + place * (end - start) * (old - 1) / (unrounded - 1)
+            return within([self.new - 2], spread, 0.5 * (start + end) * (old - 1))
+        return {
+            "half_pixel": centred,
+            "pytorch_half_pixel": within([self.new - 2], centred, 0),
+            "half_pixel_symmetric": 0.5 * old * (1 - new / unrounded) + centred,
+            "asymmetric": place / self.scale,
+            "align_corners": within([self.new - 2], place * (old - 1) / (unrounded - 1), 0),
+            "tf_half_pixel_for_nn": (place + 0.5) / self.scale,
+        }[self.transform]
+
+    def clamped(self, place: Expr) -> Dim:
+        return position(clamp(place, 0, self.old - 1).astype(DType.int32), self.old)
+
+
+def cubic_weight(distance: Expr, a: float = -0.75) -> Expr:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def linear_weight(distance: Expr) -> Expr:
+    return greater(1 - distance, 0)
+
+
+@lowers("Resize", since=11)
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    transform = one_of("coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS)
+    axes = distinct_axes(axes or range(x.rank), x.rank)
+    if sizes is not None and sizes.size != 0:
+        stretches = _to_sizes(x, axes, dims_of(sizes), keep_aspect_ratio_policy)
+    elif scales is not None:
+        stretches = _by_scales(x, axes, floats_of(scales))
+    else:
+        raise InvalidGraph("it needs scales or sizes")
+    stretches = [replace(stretch, transform=transform) for stretch in stretches]
+    if transform == "tf_crop_and_resize":
+        stretches = _cropped(stretches, roi)
+    if one_of("mode", mode, "nearest", "linear", "cubic") == "nearest":
+        y = functools.reduce(functools.partial(_nearest, nearest_mode), _changing(x, stretches), x)
+    else:
+        weight, radius = (linear_weight, 1) if mode == "linear" else (lambda d: cubic_weight(d, cubic_coeff_a), 2)
+        y = _interpolated(x, stretches, _Filter(weight, radius, bool(antialias), bool(exclude_outside)))
+    return _extrapolated(y, stretches, extrapolation_value) if transform == "tf_crop_and_resize" else y
+
+
+@lowers("Upsample")
+def upsample(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
+    stretches = _by_scales(x, range(x.rank), scales)
+    if one_of("mode", mode, "nearest", "linear", "bilinear") != "nearest":
+        return _interpolated(x, stretches, _Filter(linear_weight, 1))
+    for stretch in _changing(x, stretches):
+        x = _nearest("ceil" if decide(stretch.under - stretch.over - 1, usually=False) else "floor", x, stretch)
+    return x
+
+
+@lowers("Upsample", since=9)
+@lowers("Resize", since=10)
+def upsample_by_input(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    return upsample(x, scales=floats_of(scales), mode=mode)
+
+
+def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[_Stretch]:
+    stretches = []
+    for axis, scale in zip(axes, counted("scales", scales, len(axes))):
+        require(0 if 0 < scale < math.inf else -1, f"a scale must be positive and finite, but is {scale}")
+        old, (over, under) = x.shape[axis], _simplest_ratio(scale)
+        new = old * over // under
+        if isinstance(old, int) and under != 1:
+            new = int(np.float32(scale) * np.float32(old))
+        stretches.append(_Stretch(axis, old, new, over, under))
+    return stretches
+
+
+def _simplest_ratio(scale: float) -> tuple[int, int]:
+    """A float32 scale stands for this: ten times 0.7 is to be 7."""
+    ratios = (Fraction(scale).limit_denominator(4**digits) for digits in range(76))
+    return next(ratio for ratio in ratios if np.float32(float(ratio)) == np.float32(scale)).as_integer_ratio()
+
+
+def _to_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[_Stretch]:
+    wanted = as_shape(counted("sizes", sizes, len(axes)))
+    stretches = [_Stretch(axis, x.shape[axis], new, new, x.shape[axis]) for axis, new in zip(axes, wanted)]
+    sign = chosen("keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": 1, "not_smaller": -1})
+    if not sign:
+        return stretches
+    over, under = stretches[0].over, stretches[0].under
+    for other in stretches[1:]:
+        if not decide(sign * at_most(over * other.under, other.over * under), usually=True):
+            over, under = other.over, other.under
+    return [replace(s, new=(2 * s.old * over + under) // (2 * under), over=over, under=under) for s in stretches]
+
+
+def _cropped(stretches: Sequence[_Stretch], roi: Tensor | None) -> list[_Stretch]:
+    count = len(stretches)
+    if roi is None:
+        raise InvalidGraph("tf_crop_and_resize needs roi")
+    require_shape(roi, [2 * count], "roi")
+    ends = roi.astype(DType.float32)
+    return [replace(stretch, region=(ends[k], ends[count + k])) for k, stretch in enumerate(stretches)]
+
+
+def _changing(x: Tensor, stretches: Sequence[_Stretch]) -> list[_Stretch]:
+    changing = [stretch for stretch in stretches if stretch.over != stretch.under or stretch.region]
+    size = product({s.axis: s.new for s in stretches}.get(axis, old) for axis, old in enumerate(x.shape))
+    for stretch in changing:
+        require(maximum(stretch.old - 1, -size), f"axis {stretch.axis} is empty, so it cannot grow")
+    return changing
+
+
+def _nearest(rounding: str, x: Tensor, stretch: _Stretch) -> Tensor:
+    to_whole = chosen("nearest_mode", rounding, _ROUNDINGS)
+    repeats = rounding.startswith("round") if stretch.transform in _CENTRED else rounding == "floor"
+    if repeats and stretch.transform in (*_CENTRED, "asymmetric") and (factor := stretch.whole_factor):
+        return along(x, stretch.axis, stretch.new, lambda i: i // factor)
+    sources = tabulate(DType.float32, [stretch.new], lambda i: to_whole(stretch.source(i)))
+    return along(x, stretch.axis, stretch.new, lambda i: stretch.clamped(sources[i]))
+
+
+@dataclass(frozen=True)
+class _Filter:
+    """`weight` is a function of the distance, and is 0 from `radius` on."""
+
+    weight: Callable[[Expr], Expr]
+    radius: int
+    antialias: bool = False
+    excludes_outside: bool = False
+
+    def taps(self, stretch: _Stretch) -> tuple[Tensor, Tensor]:
+        """For each output place, the first input place that counts, and the weights from there on."""
+        radius = maximum(ceil_divide(self.radius * stretch.under, stretch.over), self.radius)
+        radius = radius if self.antialias else self.radius
+        first = tabulate(DType.float32, [stretch.new], lambda i: floor(stretch.source(i)) - (radius - 1))
+
+        def weight(i: Dim, tap: Dim) -> Expr:
+            place = first[i] + tap
+            distance = abs(place - stretch.source(i))
+            value = self.weight(distance * lesser(stretch.scale, 1) if self.antialias else distance)
+            return where((place >= 0) & (place < stretch.old), value, 0) if self.excludes_outside else value
+
+        weights = tabulate(DType.float32, [stretch.new, 2 * radius], weight)
+        return first, weights / weights.sum(1) if self.antialias or self.excludes_outside else weights
+
+    def applied(self, x: Tensor, stretch: _Stretch) -> Tensor:
+        axis, (first, weights) = stretch.axis, self.taps(stretch)
+        shape = replaced(x.shape, axis, stretch.new)
+
+        def term(index: Shape, tap: Shape) -> Expr:
+            value = x[replaced(index, axis, stretch.clamped(first[index[axis]] + tap[0]))]
+            return value * weights[index[axis], tap[0]].astype(x.dtype)
+
+        if self.antialias:
+            return fold(Op.ADD, x.dtype, shape, weights.shape[1:], term)
+        taps = range(2 * self.radius)
+        return tabulate(x.dtype, shape, lambda *i: functools.reduce(operator.add, (term(i, (tap,)) for tap in taps)))
+
+
+def _interpolated(x: Tensor, stretches: Sequence[_Stretch], filter: _Filter) -> Tensor:
+    y = x.stored_as(x.dtype.compute if x.dtype.is_float else DType.float32)
+    y = functools.reduce(filter.applied, _changing(x, stretches), y)
+    if x.dtype.is_integer:
+        y = clamp(round_even(y), np.iinfo(x.dtype.numpy).min, np.iinfo(x.dtype.numpy).max)
+    return y.stored_as(x.dtype)
+
+
+def _extrapolated(y: Tensor, stretches: Sequence[_Stretch], value: float) -> Tensor:
+    def element(*index: Dim) -> Expr:
+        result = y[index]
+        for stretch in stretches:
+            source = stretch.source(index[stretch.axis])
+            result = where((source < 0) | (source > stretch.old - 1), value, result)
+        return result
+
+    return tabulate(y.dtype, y.shape, element)
+
+
+def _float(dim: Dim) -> Expr:
+    return scalar(dim, DType.float32)
