@@ -33,7 +33,7 @@ from ostinato._ir.term import find, transform, walk
 if TYPE_CHECKING:
     from ostinato._ir.tensor import Tensor
 
-Message = tuple[str | Dim, ...]
+Message = tuple["str | Dim", ...]
 
 
 @dataclass(frozen=True)
