@@ -39,6 +39,8 @@ class DType(Enum):
     float8_e8m0fnu = 24
     uint2 = 25
     int2 = 26
+    float6_e2m3fn = 27
+    float6_e3m2fn = 28
 
     def __str__(self) -> str:
         return self.name

@@ -41,12 +41,16 @@ class Description:
 
 @dataclass(frozen=True)
 class Launch(Generic[Memory, Loaded]):
-    """A step, bound. It must follow the launches numbered in `after`. No size of its grid is 0."""
+    """A step, bound. It must follow the launches numbered in `after`. No size of its grid is 0.
+
+    It reads `sizes`, if it has any, in place of its Work's table.
+    """
 
     kernel: Loaded
     grid: tuple[int, ...]
     buffers: tuple[Memory, ...]
     after: tuple[int, ...]
+    sizes: Memory | None = None
 
 
 @dataclass(frozen=True)

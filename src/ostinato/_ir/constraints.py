@@ -31,7 +31,7 @@ from ostinato._ir.index import symbols
 from ostinato._ir.term import find, transform, walk
 
 if TYPE_CHECKING:
-    from ostinato._ir.tensor import Tensor
+    from ostinato._ir.tensor import Value
 
 Message = tuple["str | Dim", ...]
 
@@ -41,6 +41,15 @@ class Condition:
     kind: Literal["requirement", "guard"]
     holds: Dim
     message: Message
+
+
+@dataclass(frozen=True)
+class Source:
+    """What binds a symbol during a run: a call, or a tensor's element once the first `conditions` have been checked."""
+
+    value: Value
+    place: int | None = None
+    conditions: int = 0
 
 
 class Halt(Exception):
@@ -109,14 +118,32 @@ class Constraints:
     conditions: list[Condition] = field(default_factory=list)
     # How many of the conditions it takes to justify what has been learnt.
     lessons: int = 0
-    fetches: dict[tuple[Tensor, int], Symbol] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    fetched: dict[tuple[Value, int], Symbol] = field(default_factory=dict)
+    prefix: str = ""
     subject: str = ""
     _noted: set[Dim] = field(default_factory=set)
     _symbols_made: int = 0
 
     def enter(self, subject: str) -> None:
         """Names the node that is lowered next."""
-        self.subject, self._symbols_made = subject, 0
+        self.subject, self._symbols_made = self.prefix + subject, 0
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Lowers other nodes in the midst of this one."""
+        before = self.prefix, self.subject, self._symbols_made
+        self.prefix = f"{self.subject}, "
+        try:
+            yield
+        finally:
+            self.prefix, self.subject, self._symbols_made = before
+
+    def nested(self) -> Constraints:
+        """The constraints of a graph that this node runs."""
+        self._symbols_made += 1
+        prefix = f"{self.subject}, graph {self._symbols_made}, "
+        return Constraints(self.knowledge, teaches=False, prefix=prefix, _noted=set(self._noted))
 
     def new_symbol(self, low: int = 0, high: int = MAX_SIZE) -> Symbol:
         """A symbol that is bound during the run. Its name is the same in each of a model's Plans."""

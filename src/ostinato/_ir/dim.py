@@ -15,12 +15,12 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, reduce
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias, Union
 
 from ostinato._ir.term import Term
 
-Dim: TypeAlias = "int | Symbolic"
-Shape: TypeAlias = "tuple[Dim, ...]"
+Dim: TypeAlias = Union[int, "Symbolic"]
+Shape: TypeAlias = tuple[Dim, ...]
 Range: TypeAlias = tuple[int, int]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"

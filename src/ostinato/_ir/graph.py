@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ostinato._ir.constraints import Condition
-from ostinato._ir.dim import Dim, Symbol
+from ostinato._dtypes import DType
+from ostinato._ir.constraints import Condition, Source, current
+from ostinato._ir.dim import Dim, Shape, Symbol
+from ostinato._ir.index import symbols
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._ir.term import postorder
-from ostinato._model.model import ValueType
+from ostinato._model.model import ContainerType
 from ostinato._plan.plan import Origin, Refusal
+
+# What a value is, short of how it is computed.
+Kind = tuple[DType, Shape] | ContainerType
 
 
 @dataclass(frozen=True)
@@ -24,25 +29,34 @@ class Provenance:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`fetches` binds symbols, by name, to elements of tensors. A graph that ends early has no results."""
+    """`exports` are the Dims that its caller wants of it. One that no run gets to the end of has no results."""
 
     parameters: tuple[Value, ...]
     results: tuple[Value, ...]
+    exports: Shape = ()
     conditions: tuple[Condition, ...] = ()
-    fetches: Mapping[str, tuple[Tensor, int]] = field(default_factory=dict)
+    sources: Mapping[str, Source] = field(default_factory=dict)
     provenance: Mapping[Value, Provenance] = field(default_factory=dict)
-    # The calls that bind symbols, which are wanted even if none of their results is.
-    binders: tuple[Call, ...] = ()
     refusal: Refusal | None = None
-
-    @property
-    def roots(self) -> tuple[Value, ...]:
-        return (*(tensor for tensor, _ in self.fetches.values()), *self.binders, *self.results)
 
     @cached_property
     def values(self) -> list[Value]:
-        """All that the roots need, operands first."""
-        return postorder(self.roots, lambda value: value.operands)
+        """All that the results and conditions need, each after its operands and the sources of its symbols."""
+
+        def binders(names: Iterable[str]) -> list[Value]:
+            return [self.sources[name].value for name in sorted(names) if name in self.sources]
+
+        roots = (*binders(self._own_symbols), *self.results)
+        return postorder(roots, lambda value: (*value.operands, *binders(value.symbols)))
+
+    @cached_property
+    def symbols(self) -> set[str]:
+        """Every symbol that it uses, its own and its caller's."""
+        return self._own_symbols.union(*(value.symbols for value in self.values))
+
+    @property
+    def _own_symbols(self) -> set[str]:
+        return symbols((self.exports, *((condition.holds, condition.message) for condition in self.conditions)))
 
     def rewritten(self, rule: Callable[[Value], Value]) -> Graph:
         """Puts `rule(value)` in the place of each value, operands first."""
@@ -54,24 +68,41 @@ class Graph:
             new[value] = rule(rebuilt)
             if new[value] is not rebuilt:
                 _inherit(provenance, rebuilt, new[value])
-        return replace(
-            self,
-            results=tuple(new[result] for result in self.results),
-            fetches={name: (new[tensor], place) for name, (tensor, place) in self.fetches.items()},  # type: ignore[misc]
-            binders=tuple(new[call] for call in self.binders),  # type: ignore[misc]
-            provenance=provenance,
-        )
+        sources = {name: replace(s, value=new[s.value]) for name, s in self.sources.items() if s.value in new}
+        return replace(self, results=tuple(new[r] for r in self.results), sources=sources, provenance=provenance)
 
 
 class Call(Value):
-    """Has `Result`s or `Handle`s for results. It binds the symbols in `binds`, which their shapes may use."""
+    """Has a result for each of `kinds`. It binds the symbols in `binds`, which their shapes may use."""
 
     arguments: tuple[Value | None, ...]
     binds: tuple[Symbol, ...]
+    kinds: tuple[Kind, ...]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [field for field in self.fields if isinstance(field, Graph)]
+
+    @property
+    def results(self) -> list[Value]:
+        return [
+            Handle(kind, self, position) if isinstance(kind, ContainerType) else Result(*kind, self, position)
+            for position, kind in enumerate(self.kinds)
+        ]
+
+    @cached_property
+    def symbols(self) -> set[str]:
+        inner = (graph.symbols - graph.sources.keys() for graph in self.graphs)
+        return symbols(self.fields).union(*inner) - symbols(self.binds)
 
     @cached_property
     def is_constant(self) -> bool:
         return False
+
+    def made(self) -> list[Value]:
+        """Enters the call in the graph that is being lowered, and gives its results."""
+        current().sources.update({symbol.name: Source(self) for symbol in self.binds})
+        return self.results
 
 
 class Result(Tensor):
@@ -82,7 +113,7 @@ class Result(Tensor):
 class Handle(Value):
     """A sequence, a map or an optional, which stays on the host. It is a call's result, or a parameter by name."""
 
-    type: ValueType
+    type: ContainerType
     call: Call | None
     position: int | str
 
@@ -92,23 +123,25 @@ class Handle(Value):
 
 
 class Branch(Call):
-    """Hands its arguments to `then` if the condition holds, else to `otherwise`. `kinds` stand for its results."""
+    """Runs `then` if the condition holds and `otherwise` if not, and binds its symbols to that graph's exports.
+
+    The arguments are for `then`'s parameters, followed by `otherwise`'s.
+    """
 
     condition: Dim
     then: Graph
     otherwise: Graph
-    kinds: tuple[Value, ...]
 
 
 class Loop(Call):
-    """Runs `body` while `counter` is less than `limit` and its first carried value, a bool, is true.
+    """Runs `body` while the condition holds. Its symbols begin as `start`, and each round's exports replace them.
 
-    The body's first parameters are carried: they start as the first arguments, then are its results of the last
-    round, and in the end are the loop's. The other parameters are the other arguments throughout.
+    The first symbol counts the rounds. The first `carried` results begin as the first arguments, and each round's
+    results replace them. The other results are the body's, stacked along a new first axis.
     """
 
-    counter: Symbol
-    limit: Dim
+    condition: Dim
+    start: Shape
     body: Graph
     carried: int
 
@@ -119,27 +152,29 @@ class Attributes:
 
 
 class HostCall(Call):
-    """A function of `ostinato._host`. `kinds` stand for its results."""
+    """A function of `ostinato._host`. It binds its symbols to the sizes that its results turn out to have."""
 
     function: str
     attributes: Attributes
-    kinds: tuple[Value, ...]
+
+
+def kind_of(value: Value) -> Kind:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape
+    assert isinstance(value, Handle)
+    return value.type
+
+
+def is_held(value: Value) -> bool:
+    """Whether a value stays on the host, because kernels cannot hold it."""
+    return isinstance(value, Handle) or (isinstance(value, Tensor) and not value.dtype.is_numeric)
 
 
 def _inherit(provenance: dict[Value, Provenance], old: Value, new: Value) -> None:
     """Gives a replacement the origins of all that it stands for."""
     made = postorder([new], lambda value: () if value in provenance else value.operands)
     kept = {value for value in made if value in provenance}
-    reach = _between(old, kept)
-    origins = tuple(dict.fromkeys(origin for value in reach for origin in provenance[value].origins))
+    replaced = postorder([old], lambda value: (operand for operand in value.operands if operand not in kept))
+    origins = tuple(dict.fromkeys(origin for value in [old, *replaced] for origin in provenance[value].origins))
     for value in made:
         provenance.setdefault(value, Provenance(origins if value is new else (), provenance[old].conditions))
-
-
-def _between(top: Value, bottom: set[Value], depth: int = 32) -> list[Value]:
-    """The values under `top`, itself included, that stand on `bottom` and are not in it, nearest first."""
-    found, level = {top: None}, [top]
-    for _ in range(depth):
-        level = [o for value in level for o in value.operands if o not in bottom and o not in found and o.operands]
-        found.update(dict.fromkeys(level))
-    return list(found)

@@ -7,8 +7,8 @@ import struct
 
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.constraints import current, fix
-from ostinato._ir.dim import Dim
+from ostinato._ir.constraints import Source, current, fix
+from ostinato._ir.dim import Dim, always, less_than
 from ostinato._ir.folding import as_dim
 from ostinato._ir.index import at, ravel
 from ostinato._ir.scalar import Expr
@@ -85,10 +85,11 @@ def _fetch(tensor: Tensor, place: int) -> Dim:
     constraints = current()
     half = 2 ** (8 * tensor.dtype.compute.itemsize - 1)
     low, high = (0, 1) if tensor.dtype is DType.bool else (-half, half - 1)
-    if isinstance(tensor, Parameter) and tensor.is_input:
+    if isinstance(tensor, Parameter) and tensor.is_input and always(less_than(place, tensor.size)):
         name = f"{tensor.name}[{place}]"
         constraints.knowledge.elements[name] = tensor.name, place
         return constraints.knowledge.symbol(name, low, high)
-    if (tensor, place) not in constraints.fetches:
-        constraints.fetches[tensor, place] = constraints.new_symbol(low, high)
-    return constraints.fetches[tensor, place]
+    if (tensor, place) not in constraints.fetched:
+        symbol = constraints.fetched[tensor, place] = constraints.new_symbol(low, high)
+        constraints.sources[symbol.name] = Source(tensor, place, len(constraints.conditions))
+    return constraints.fetched[tensor, place]

@@ -59,10 +59,13 @@ class Value(metaclass=Interned):
         return tuple(dict.fromkeys(item for item in (*direct, *loaded) if isinstance(item, Value)))
 
     @cached_property
+    def symbols(self) -> set[str]:
+        """The symbols that must be bound before it is computed."""
+        return symbols(self.fields)
+
+    @cached_property
     def is_constant(self) -> bool:
-        """Whether the compiler can compute it."""
-        fixed = all(operand.is_constant for operand in self.operands)
-        return fixed and not symbols(self.fields) and not find(self.fields, Checked)
+        return not self.symbols and all(operand.is_constant for operand in self.operands)
 
     def with_operands(self, replacements: Mapping[Value, Value]) -> Self:
         if all(replacements[operand] is operand for operand in self.operands):

@@ -1,0 +1,197 @@
+"""Runs a kernel in NumPy. The compiler computes constants with it, and tests hold every device to it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ostinato._dtypes import Array, DType
+from ostinato._ir.dim import Axis, Dim, Extremum, Polynomial, Quotient, Symbolic, evaluate
+from ostinato._ir.index import stride
+from ostinato._ir.kernel import (
+    Attention,
+    Axes,
+    Buffer,
+    Contraction,
+    Fold,
+    Kernel,
+    Pointwise,
+    Read,
+    Rowwise,
+    Serial,
+    Store,
+)
+from ostinato._ir.operators import Op, compute, identity, widen
+from ostinato._ir.scalar import Accumulator, Apply, Checked, Computed, Const, Expr, Holds, Index, Mask
+from ostinato._ir.term import Term, find
+
+_FOLDS = {Op.ADD: np.add, Op.MULTIPLY: np.multiply, Op.MIN: np.minimum, Op.MAX: np.maximum}
+
+
+def run(kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int] | None = None) -> int:
+    """Stores into flat arrays, one for each buffer, and gives the fault code or 0. `values` binds the symbols."""
+    space = _Space(kernel, arrays, values or {})
+    with np.errstate(all="ignore"):
+        match kernel:
+            case Pointwise(stores, axes):
+                space.store(stores, axes)
+            case Rowwise(stores, rows, columns, per_element):
+                space.store(stores, rows + columns if per_element else rows)
+            case Serial(stores, axes, steps):
+                for step in itertools.product(*(range(space.extents[axis]) for axis in steps)):
+                    space.known = {axis: np.array(i) for axis, i in zip(steps, step)}
+                    space.store(stores, axes)
+            case Contraction(stores, batch, rows, columns, depth, left, right):
+                space.accumulate(space.product(space[left], space[right], batch, rows, columns, depth))
+                space.store(stores, batch + rows + columns)
+            case Attention():
+                space.accumulate(_attend(kernel, space))
+                space.store(kernel.stores, (*kernel.batch, kernel.queries, kernel.width))
+    return space.fault
+
+
+def _attend(kernel: Attention, space: _Space) -> Array:
+    batch, queries, keys = kernel.batch, (kernel.queries,), (kernel.keys,)
+    space.accumulate(space.product(space[kernel.query], space[kernel.key], batch, queries, keys, (kernel.depth,)))
+    logits, along = space.spread(space[kernel.score], keys), space.places(keys)
+    weights = np.exp(logits - logits.max(along, keepdims=True, initial=-np.inf))
+    weights = weights / weights.sum(along, keepdims=True)
+    weights = np.where(np.isnan(weights) & kernel.drops_nan, np.float32(0), weights)
+    return space.product(weights, space[kernel.value], batch, queries, (kernel.width,), keys)
+
+
+class _Space:
+    """Evaluates terms to arrays with a dimension for each of the kernel's axes, of size 1 where it does not vary."""
+
+    def __init__(self, kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int]) -> None:
+        self.arrays, self.values = arrays, values
+        self.extents = {axis: max(evaluate(axis.extent, values), 0) for axis in find(kernel, Axis)}
+        self.known: dict[Term, Array] = {}
+        self.fault = 0
+
+    def __getitem__(self, term: Expr | Dim) -> Array:
+        if isinstance(term, int):
+            return np.array(term)
+        if term not in self.known:
+            self.known[term] = self._index(term) if isinstance(term, Symbolic) else self._value(term)
+        return self.known[term]
+
+    def places(self, axes: Axes) -> tuple[int, ...]:
+        return tuple(list(self.extents).index(axis) for axis in axes)
+
+    def shape(self, axes: Sequence[Axis]) -> list[int]:
+        return [extent if axis in axes else 1 for axis, extent in self.extents.items()]
+
+    def spread(self, array: Array, axes: Axes) -> Array:
+        return np.broadcast_to(array, np.broadcast_shapes(array.shape, tuple(self.shape(axes))))
+
+    def accumulate(self, sums: Array) -> None:
+        self.known = {Accumulator(DType.of(sums)): sums}
+
+    def product(self, left: Array, right: Array, batch: Axes, rows: Axes, columns: Axes, depth: Axes) -> Array:
+        def matrices(array: Array, *groups: Axes) -> Array:
+            axes = sum(groups, ())
+            moved = np.moveaxis(self.spread(array, axes), self.places(axes), range(len(axes)))
+            return moved.reshape([int(np.prod(self.shape(group))) for group in groups])
+
+        axes = batch + rows + columns
+        sums = matrices(left, batch, rows, depth) @ matrices(right, batch, depth, columns)
+        shape = [self.extents[axis] for axis in axes] + [1] * (len(self.extents) - len(axes))
+        return np.moveaxis(sums.reshape(shape), range(len(axes)), self.places(axes))
+
+    def store(self, stores: Sequence[Store], axes: Axes) -> None:
+        if 0 in self.shape(axes):
+            return
+        for store in stores:
+            memory, value = self.arrays[store.buffer], store.value
+            copied = isinstance(value, Read) and value.buffer.dtype is store.buffer.dtype
+            result = (
+                self._read(value) if isinstance(value, Read) and copied else narrow(self[value], store.buffer.dtype)
+            )
+            if not store.mask and (window := self._window(memory, store.offset)) is not None:
+                window[...] = result.view(memory.dtype)
+                continue
+            offset, result, mask = np.broadcast_arrays(self[store.offset], result, self._holds(store.mask))
+            memory[offset[mask]] = result[mask].view(memory.dtype)
+
+    def _index(self, dim: Symbolic) -> Array:
+        match dim:
+            case _ if not dim.varies:
+                return np.array(dim.evaluate(self.values))
+            case Axis():
+                return np.arange(self.extents[dim]).reshape(self.shape([dim]))
+            case Computed(value=value):
+                return self[value].astype(np.int64)
+            case Quotient(dividend, divisor):
+                return np.asarray(self[dividend] // self[divisor])
+            case Extremum(greatest, first, second):
+                return np.asarray((np.maximum if greatest else np.minimum)(self[first], self[second]))
+        assert isinstance(dim, Polynomial)
+        products = (functools.reduce(np.multiply, (self[atom] for atom in atoms), self[c]) for atoms, c in dim.terms)
+        return np.asarray(sum(products))
+
+    def _value(self, value: Expr) -> Array:
+        match value:
+            case Const():
+                return value.array
+            case Index(dim=dim):
+                return self[dim].astype(np.int64)
+            case Holds(mask=mask):
+                return self._holds(mask)
+            case Apply(dtype, op, operands):
+                return compute(op, dtype, *(self[operand] for operand in operands))
+            case Read(buffer=buffer):
+                return widen(self._read(value), buffer.dtype)
+            case Fold(dtype, op, axes, body):
+                spread, start = self.spread(self[body], axes), identity(op, dtype)
+                return _FOLDS[op].reduce(spread, self.places(axes), dtype.numpy, keepdims=True, initial=start)
+        assert isinstance(value, Checked)
+        self.fault = self.fault if self[value.valid].all() else value.code
+        return self[value.value]
+
+    def _holds(self, mask: Mask) -> Array:
+        return np.asarray(functools.reduce(np.logical_and, (self[condition] >= 0 for condition in mask), np.True_))
+
+    def _read(self, read: Read) -> Array:
+        memory = self.arrays[read.buffer]
+        if not read.mask and (window := self._window(memory, read.offset)) is not None:
+            return window
+        offset, mask = np.broadcast_arrays(self[read.offset], self._holds(read.mask))
+        result = np.zeros(offset.shape, memory.dtype)
+        result[mask] = memory[offset[mask]]
+        return result
+
+    def _window(self, memory: Array, offset: Dim) -> Array | None:
+        """The elements at an affine offset, as a view, which spares large weights an array of indices."""
+        used = find(offset, Axis)
+        steps = [stride(offset, axis) for axis in self.extents]
+        if find(offset, Computed) or any(step is None or find(step, Axis) for step in steps):
+            return None
+        if any(axis in self.known and not self.known[axis].shape for axis in used) or 0 in self.shape(used):
+            return None
+        strides = [evaluate(step, self.values) for step in steps if step is not None]
+        start = evaluate(
+            offset - sum(axis * step for axis, step in zip(self.extents, steps) if step is not None), self.values
+        )
+        reach = [step * (size - 1) for step, size in zip(strides, self.shape(used))]
+        if (
+            start + sum(min(step, 0) for step in reach) < 0
+            or start + sum(max(step, 0) for step in reach) >= memory.size
+        ):
+            raise IndexError(f"offset {offset} leaves a buffer of {memory.size} elements")
+        raw = as_strided(
+            memory.view(f"u{memory.itemsize}")[start:], self.shape(used), [s * memory.itemsize for s in strides]
+        )
+        return raw.view(memory.dtype)
+
+
+def narrow(array: Array, dtype: DType) -> Array:
+    """Values of a compute type, as a kernel stores them. A bfloat16 is given as its bits."""
+    if dtype is DType.bfloat16:
+        bits = compute(Op.ROUND_BFLOAT16, DType.float32, array).view(np.uint32) >> np.uint32(16)
+        return np.where(np.isnan(array), 0x7FC0, bits).astype(np.uint16)
+    return array.astype(dtype.storage.numpy)

@@ -1,0 +1,104 @@
+"""From a model to a graph of primitives, with symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ostinato._errors import InvalidGraph
+from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, need_example, noting
+from ostinato._ir.dim import Symbol
+from ostinato._ir.graph import Graph, Kind
+from ostinato._ir.tensor import Value
+from ostinato._model.model import ContainerType, Declaration, Model
+from ostinato._ops.scope import Scope, check_known, parameter
+from ostinato._plan.plan import Example
+
+# What one lowering learns, such as that two sizes are equal, makes the next one simpler. Two rounds are usual.
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`inputs` have a symbol for each free axis. The graph's parameters follow them, and use what has been learnt.
+
+    `elements` gives the input and the place of each symbol that stands for an input's element.
+    """
+
+    graph: Graph
+    inputs: Mapping[str, Kind]
+    elements: Mapping[str, tuple[str, int]]
+    outputs: tuple[str, ...]
+
+
+def lower_model(model: Model, example: Example | None) -> Lowered:
+    for node in model.graph.nodes:
+        try:
+            check_known(node)
+        except InvalidGraph as error:
+            raise InvalidGraph(f"{node}: {error}") from None
+    fed = [i for i in model.graph.inputs if i.name not in model.graph.weights or (example and i.name in example.shapes)]
+    kinds = {declared.name: _kind(declared, example) for declared in fed}
+    inputs = {name: kind for name, kind in kinds.items() if kind is not None}
+    knowledge = Knowledge(_example_values(inputs, example))
+    lessons: list[Condition] = []
+    for remaining in reversed(range(_ROUNDS)):
+        constraints = Constraints(knowledge, conditions=list(lessons))
+        scope = Scope(model.opsets, constraints)
+        scope.values.update({name: parameter(_refined(kind, knowledge), name, True) for name, kind in inputs.items()})
+        parameters = list(scope.values.values())
+        results: list[Value] = []
+        with noting(constraints), suppress(Halt):
+            for name in kinds.keys() - inputs.keys():
+                constraints.enter(f"input {name!r}")
+                need_example("its rank")
+            results = scope.lower(model.graph)
+        if not constraints.lessons or not remaining:
+            break
+        lessons = [each for each in constraints.conditions[: constraints.lessons] if knowledge.is_early(each.holds)]
+    graph = scope.graph(parameters, results)
+    if not results and all(condition.kind == "requirement" for condition in graph.conditions):
+        raise InvalidGraph(_cannot_run(graph))
+    outputs = tuple(output.name for output in model.graph.outputs)
+    return Lowered(graph, inputs, knowledge.elements, outputs)
+
+
+def _kind(declared: Declaration, example: Example | None) -> Kind | None:
+    """Declared names of axes are often wrong, so each free axis has a symbol of its own."""
+    if declared.type is None:
+        raise InvalidGraph(f"the input {declared.name!r} has no type")
+    if isinstance(declared.type, ContainerType):
+        return declared.type
+    shape = declared.type.shape
+    if shape is None:
+        seen = example.shapes.get(declared.name) if example else None
+        if seen is None:
+            return None
+        shape = (None,) * len(seen)
+    sizes = (size if isinstance(size, int) else Symbol(f"{declared.name}.shape[{k}]") for k, size in enumerate(shape))
+    return declared.type.dtype, tuple(sizes)
+
+
+def _refined(kind: Kind, knowledge: Knowledge) -> Kind:
+    if isinstance(kind, ContainerType):
+        return kind
+    dtype, shape = kind
+    return dtype, tuple(knowledge.symbol(size.name) if isinstance(size, Symbol) else size for size in shape)
+
+
+def _example_values(inputs: Mapping[str, Kind], example: Example | None) -> dict[str, int]:
+    if example is None:
+        return {}
+    values = dict(example.values)
+    for name, kind in inputs.items():
+        if not isinstance(kind, ContainerType):
+            pairs = zip(kind[1], example.shapes.get(name) or ())
+            values.update({size.name: seen for size, seen in pairs if isinstance(size, Symbol)})
+    return values
+
+
+def _cannot_run(graph: Graph) -> str:
+    if not graph.conditions:
+        return "the model has no outputs"
+    return "no input can run this model. " + "".join(map(str, graph.conditions[-1].message))

@@ -1,0 +1,179 @@
+"""Lowers the nodes of one graph, in order."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ostinato._errors import InvalidGraph, Unsupported
+from ostinato._ir.constraints import Constraints
+from ostinato._ir.graph import Graph, Handle, Kind, Provenance, is_held, kind_of
+from ostinato._ir.tensor import Map, Parameter, Value, constant
+from ostinato._ir.term import postorder
+from ostinato._model import model
+from ostinato._ops.registry import LOWERINGS, Lowering, find_lowering
+from ostinato._plan.plan import Origin
+
+
+class Scope:
+    """The named values of a graph. What a subgraph takes from outside becomes a parameter, unless it is constant."""
+
+    def __init__(self, opsets: Mapping[str, int], constraints: Constraints, outer: Scope | None = None) -> None:
+        self.opsets, self.constraints, self.outer = opsets, constraints, outer
+        self.values: dict[str, Value] = {}
+        self.captures: dict[Value, Value] = {}
+        self.provenance: dict[Value, Provenance] = {}
+        self.depth: int = outer.depth + 1 if outer else 0
+
+    def lower(self, graph: model.Graph) -> list[Value]:
+        """The graph's outputs, once its inputs are among the values."""
+        for name, weight in graph.weights.items():
+            if name not in self.values:
+                self.values[name] = constant(weight)
+        for node in graph.nodes:
+            try:
+                self._lower_node(node)
+            except (InvalidGraph, Unsupported) as error:
+                raise type(error)(f"{node}: {error}") from None
+        return [self.look_up(output.name) for output in graph.outputs]
+
+    def look_up(self, name: str) -> Value:
+        if name in self.values:
+            return self.values[name]
+        if self.outer is None:
+            raise InvalidGraph(f"nothing in the model gives the value {name!r}")
+        return self.capture(self.outer.look_up(name))
+
+    def capture(self, value: Value) -> Value:
+        """An outer value as this graph sees it."""
+        if self.outer is None or self.outer.constraints is self.constraints or value.is_constant:
+            return value
+        if not value.operands and not isinstance(value, Parameter | Handle):
+            return value
+        if value not in self.captures:
+            self.captures[value] = parameter(kind_of(value), f"capture {self.depth}.{len(self.captures)}")
+        return self.captures[value]
+
+    def graph(self, parameters: Sequence[Value], results: Sequence[Value], **rest: Any) -> Graph:
+        self._trace(results, (), len(self.constraints.conditions))
+        return Graph(
+            (*parameters, *self.captures.values()),
+            tuple(results),
+            conditions=tuple(self.constraints.conditions),
+            sources=self.constraints.sources,
+            provenance=self.provenance,
+            **rest,
+        )
+
+    def _lower_node(self, node: model.Node) -> None:
+        constraints = self.constraints
+        constraints.enter(str(node))
+        conditions, sources = len(constraints.conditions), len(constraints.sources)
+        inputs = [self.look_up(name) if name else None for name in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        present = [value for value in inputs if value is not None]
+        # A view is never computed, so whatever uses it answers for its nodes.
+        views = (self.provenance.get(value) for value in present if isinstance(value, Map) and value.is_view)
+        origins = (_origin(node), *(origin for view in views if view for origin in view.origins))
+        try:
+            returned = self._call(self._lowering(node, any(map(is_held, present))), node, inputs)
+        finally:
+            self._trace([source.value for source in list(constraints.sources.values())[sources:]], origins, conditions)
+        results = [returned] if isinstance(returned, Value) else list(returned)
+        if any(node.outputs[len(results) :]):
+            raise Unsupported(f"it has {len(node.outputs)} outputs, but only {len(results)} are supported")
+        named = {name: result for name, result in zip(node.outputs, results) if name}
+        self._trace(list(named.values()), origins, len(constraints.conditions))
+        self.values.update(named)
+
+    def _lowering(self, node: model.Node, on_host: bool) -> Lowering:
+        if node.domain not in self.opsets:
+            raise InvalidGraph(f"the model imports no opset for its domain {node.domain!r}")
+        lowering = find_lowering(node.domain, node.operator, self.opsets[node.domain], on_host)
+        if lowering is None:
+            check_known(node)
+            raise Unsupported(f"it is not supported at opset {self.opsets[node.domain]}. Export at a newer one.")
+        if on_host and not lowering.on_host:
+            raise Unsupported("it is not supported on strings, complex numbers, sequences, maps or optionals")
+        return lowering
+
+    def _call(self, lowering: Lowering, node: model.Node, inputs: list[Value | None]) -> Any:
+        keywords: dict[str, Any] = {
+            name: Subgraph(value, self) if isinstance(value, model.Graph) else value
+            for name, value in node.attributes.items()
+        }
+        declared = lowering.signature.parameters
+        facts = {"outputs": len(node.outputs), "opset": self.opsets[node.domain]}
+        keywords |= {name: fact for name, fact in facts.items() if name in declared}
+        try:
+            bound = lowering.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
+        for name, value in bound.arguments.items():
+            needed = declared[name].default is inspect.Parameter.empty and "None" not in str(declared[name].annotation)
+            if value is None and needed:
+                raise InvalidGraph(f"its input {name!r} is left out, but is not optional")
+        try:
+            return lowering.function(*inputs, **keywords)
+        except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
+            given = ", ".join(map(str, inputs))
+            raise InvalidGraph(f"it cannot take these inputs and attributes: {given} ({error})") from error
+
+    def _trace(self, results: Sequence[Value], origins: tuple[Origin, ...], conditions: int) -> None:
+        """Gives a provenance to whatever is new among the results and under them."""
+        made = Provenance(tuple(dict.fromkeys(origins)), conditions)
+        for value in postorder(results, lambda value: () if value in self.provenance else value.operands):
+            self.provenance.setdefault(value, made if value.operands or isinstance(value, Map) else Provenance())
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, with the scope of the node that has it."""
+
+    graph: model.Graph
+    outer: Scope
+
+    def inline(self, *arguments: Value) -> list[Value]:
+        """Lowers it as a part of the graph around it."""
+        scope = Scope(self.outer.opsets, self.outer.constraints, self.outer)
+        scope.provenance = self.outer.provenance
+        with self.outer.constraints.aside():
+            return self.lower_in(scope, arguments)
+
+    def scope(self) -> Scope:
+        """A scope for lowering it as a graph of its own."""
+        around = self.outer.constraints
+        return Scope(self.outer.opsets, around.nested(), self.outer)
+
+    def lower_in(self, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
+        inputs = [declared.name for declared in self.graph.inputs]
+        if len(arguments) != len(inputs):
+            raise InvalidGraph(f"its subgraph takes {len(inputs)} inputs, but is given {len(arguments)}")
+        scope.values.update(zip(inputs, arguments))
+        return scope.lower(self.graph)
+
+
+def parameter(kind: Kind, name: str, is_input: bool = False) -> Value:
+    return Handle(kind, None, name) if isinstance(kind, model.ContainerType) else Parameter(*kind, name, is_input)
+
+
+def check_known(node: model.Node) -> None:
+    if (node.domain, node.operator) not in LOWERINGS:
+        domain = f" of domain {node.domain!r}" if node.domain else ""
+        raise InvalidGraph(f"the operator {node.operator!r}{domain} is unknown or not supported")
+
+
+def _origin(node: model.Node) -> Origin:
+    """PyTorch's newer exporter lists the enclosing modules by their full names. Others put a path in the name."""
+    module = tuple(part for part in node.name.split("/")[:-1] if part)
+    try:
+        scopes = ast.literal_eval(node.metadata.get("pkg.torch.onnx.name_scopes", "")[:4096] or "[]")
+        names = [name for name in scopes[:-1] if name]
+        module = tuple(name.removeprefix(f"{outer}.") for outer, name in zip(["", *names], names)) or module
+    except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, MemoryError, RecursionError):
+        pass
+    return Origin(node.name, node.operator, module)

@@ -1,0 +1,120 @@
+"""Recognises attention: a product, a function of its elements, a softmax, and another product.
+
+It matches on expressions, after the maps between the two products have been spelled out. So it does not matter how an
+exporter spread the scale, the mask, the casts and the reshapes over nodes.
+"""
+
+from __future__ import annotations
+
+from ostinato._dtypes import DType
+from ostinato._ir.dim import Axis, Dim, Shape
+from ostinato._ir.index import at, axes_of, loops
+from ostinato._ir.operators import Op
+from ostinato._ir.primitives import Attention, MatMul
+from ostinato._ir.scalar import Accumulator, Apply, Const, Expr, masked
+from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value, tabulate
+from ostinato._ir.term import Term, find, substitute, transform
+
+_TYPES = (DType.float32, DType.float16, DType.bfloat16)
+_MAX_WIDTH = 256
+# How many maps may stand between the two products.
+_REACH = 20
+
+
+def recognise_attention(value: Value) -> Value:
+    if not isinstance(value, MatMul) or value.dtype not in _TYPES or value.right.is_constant:
+        return value
+    weights = value.left
+    *_, row, key = index = weights.axes
+    between = _Between()
+    softmax, drops_nan = _without_nan_guard(between.spell_out(weights[index]))
+    logits = _softmax_argument(softmax, key, between) if isinstance(key, Axis) else None
+    if logits is None:
+        return value
+    for load in find(logits, Load):
+        product = load.tensor
+        if isinstance(product, MatMul) and _is_product_for(load, row, key) and _fits(product, value):
+            outer, depth = load.index[:-2], product.left.shape[-1]
+            query = _rebatched(product.left, outer, (*weights.shape[:-1], depth))
+            keys = _rebatched(product.right, outer, (*weights.shape[:-2], depth, weights.shape[-1]))
+            score = substitute(logits, {load: Accumulator(DType.float32)})
+            return Attention(value.dtype, value.shape, query, keys, value.right, score, drops_nan)
+    return value
+
+
+class _Between:
+    """Spells out the maps that stand on a matrix product. Others, such as the mask, stay values of their own."""
+
+    def __init__(self) -> None:
+        self._reaches: dict[tuple[Value, int], bool] = {}
+        self._spelled: dict[Load, Expr] = {}
+
+    def spell_out(self, value: Expr, reach: int = _REACH) -> Expr:
+        def resolve(load: Term) -> Term:
+            if not (
+                isinstance(load, Load) and isinstance(load.tensor, Map) and self._stands_on_product(load.tensor, reach)
+            ):
+                return load
+            if load not in self._spelled:
+                body = at(load.tensor.body, load.tensor.axes, load.index)
+                self._spelled[load] = masked(self.spell_out(body, reach - 1), load.mask)
+            return self._spelled[load]
+
+        return transform(value, resolve)
+
+    def _stands_on_product(self, value: Value, reach: int) -> bool:
+        if not reach or not isinstance(value, Map | Reduce):
+            return isinstance(value, MatMul)
+        if (value, reach) not in self._reaches:
+            self._reaches[value, reach] = any(self._stands_on_product(o, reach - 1) for o in value.operands)
+        return self._reaches[value, reach]
+
+
+def _unrounded(value: Expr) -> Expr:
+    while isinstance(value, Apply) and value.op in (Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16):
+        value = value.operands[0]
+    return value
+
+
+def _without_nan_guard(weights: Expr) -> tuple[Expr, bool]:
+    match _unrounded(weights):
+        case Apply(_, Op.SELECT, (Apply(_, Op.NOT_EQUAL, (a, b)), Const(value=0), kept)) if a is b is kept:
+            return _unrounded(kept), True
+    return _unrounded(weights), False
+
+
+def _softmax_argument(weights: Expr, key: Axis, between: _Between) -> Expr | None:
+    def folds(load: Load, op: Op, expected: Expr) -> bool:
+        fold = load.tensor
+        if not isinstance(fold, Reduce) or fold.op is not op or load.mask or key in loops(load.index):
+            return False
+        window = loops(fold.window)
+        if [axis.extent for axis in window] != [key.extent]:
+            return False
+        return between.spell_out(at(fold.body, (*fold.axes, *window), (*load.index, key))) is expected
+
+    match weights:
+        case Apply(
+            _,
+            Op.DIVIDE,
+            (Apply(_, Op.EXP, (Apply(_, Op.SUBTRACT, (logits, Load() as peak)),)) as power, Load() as total),
+        ):
+            if folds(peak, Op.MAX, logits) and folds(total, Op.ADD, power):
+                return logits
+    return None
+
+
+def _is_product_for(load: Load, row: Dim, key: Dim) -> bool:
+    return not load.mask and load.index[-2:] == (row, key) and not {row, key} & set(loops(load.index[:-2]))
+
+
+def _fits(first: MatMul, second: MatMul) -> bool:
+    widths = first.left.shape[-1], second.shape[-1]
+    one_type = first.left.dtype is first.right.dtype is second.right.dtype
+    return one_type and all(isinstance(width, int) and 0 < width <= _MAX_WIDTH for width in widths)
+
+
+def _rebatched(operand: Tensor, outer: Shape, shape: Shape) -> Tensor:
+    """An operand of the first product, with the second's batch axes. `outer` is its batch index in those."""
+    batch = axes_of(shape)[:-2]
+    return tabulate(operand.dtype, shape, lambda *index: operand[(*at(outer, batch, index[:-2]), *index[-2:])])
