@@ -1,0 +1,29 @@
+"""The metadata that an installed onnxruntime would have."""
+
+from __future__ import annotations
+
+import os
+from importlib.metadata import Distribution
+from pathlib import Path
+
+import ostinato
+
+
+class _StandIn(Distribution):
+    def __init__(self, name: str) -> None:
+        summary = "Ostinato, standing in for onnxruntime"
+        self._files = {
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {ostinato.__version__}\nSummary: {summary}\n",
+            "top_level.txt": "onnxruntime\n",
+        }
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files.get(filename)
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(ostinato.__file__).parents[1] / path
+
+
+def distributions(name: str) -> list[Distribution]:
+    """Programs take onnxruntime-gpu as a sign that CUDA works, so it is there only if CUDA does."""
+    return [_StandIn(name)] if name == "onnxruntime" or ostinato.get_device() == "GPU" else []
