@@ -1,0 +1,57 @@
+"""Finds the model that a command is given: a path, or a file on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from pathlib import Path
+
+from ostinato._errors import Fail, InvalidArgument, NoSuchFile
+
+_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
+
+
+def locate(model: str) -> Path:
+    """A local path. A model on the Hub is downloaded first, with the files that it refers to."""
+    if not model.startswith("hf://"):
+        return Path(model)
+    address = _ADDRESS.fullmatch(model)
+    if not address:
+        raise InvalidArgument(f"{model} names no file. Write hf://owner/repository/path/model.onnx.")
+    repository, file = address["repository"], posixpath.normpath(address["file"])
+    path = _download(repository, file, address["revision"])
+    # The cache names a snapshot's folder after its commit, and the other files must come from the same one.
+    commit = path.parents[file.count("/")].name
+    _download_companions(path, repository, posixpath.dirname(file), commit)
+    return path
+
+
+def _download_companions(path: Path, repository: str, within: str, commit: str) -> None:
+    from ostinato._model.files import Folder, open_file
+    from ostinato._model.reader import parse_model
+
+    folder = Folder(path.parent, path)
+
+    def companion(location: str) -> memoryview:
+        # The folder refuses a location that leaves it before it looks for the file.
+        try:
+            return folder.open(location).data
+        except NoSuchFile:
+            _download(repository, posixpath.normpath(posixpath.join(within, location)), commit)
+            return folder.open(location).data
+
+    for node in parse_model(open_file(path, "the model").data, str(path), companion).graph.nodes:
+        if node.operator == "EPContext" and node.attributes.get("embed_mode") == 0:
+            companion(str(node.attributes.get("ep_cache_context", "")))
+
+
+def _download(repository: str, file: str, revision: str | None) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise Fail("an hf:// address needs the `hub` extra. Run `pip install huggingface_hub`.") from None
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision))
+    except Exception as error:
+        # The client raises its own classes, its HTTP library's and Python's, and which ones changes with its version.
+        raise NoSuchFile(f"cannot download {file} from {repository}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,153 @@
+"""`ostinato inspect`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ostinato._api.metadata import type_name
+from ostinato._cli import options, sessions, terminal
+from ostinato._errors import InvalidArgument
+from ostinato._ir.dim import Dim, Symbol, evaluate
+from ostinato._library.library import Signature
+from ostinato._model.model import Declaration, TensorType
+from ostinato._plan.plan import HostCall, Origin, Plan, Step, instructions, steps
+
+
+def inspect(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    sizes: options.Sizes = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="KERNEL", help="Print the source of the kernel with this number or name.")
+    ] = None,
+    device: options.Device = None,
+    provider_options: options.ProviderOptions = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's inputs and outputs, its kernels, and the nodes that each fuses."""
+    session, feed = sessions.open_session(model, device, provider_options, 0), {}
+    if inputs or shapes or sizes:
+        feed = sessions.feed_for(session, inputs, shapes, sizes)
+        sessions.first_run(session, feed)
+    library = sessions.library_of(session)
+    plan = _shown_plan(library.plans, feed)
+    if source is not None:
+        _print_source(_find_step(plan, source), as_json)
+    elif as_json:
+        terminal.print_json(_report(library.signature, plan, _symbols(plan, feed) or {}))
+    else:
+        _print_report(_report(library.signature, plan, _symbols(plan, feed) or {}))
+
+
+def _shown_plan(plans: Sequence[Plan], feed: Mapping[str, Any]) -> Plan:
+    """A whole one that takes the feed's shapes, where there is one."""
+    return max(plans, key=lambda plan: (plan.complete, _symbols(plan, feed) is not None))
+
+
+def _symbols(plan: Plan, feed: Mapping[str, Any]) -> dict[str, int] | None:
+    """The sizes of the Plan's free axes, or None if the feed does not fit it."""
+    found: dict[str, int] = {}
+    for name, value in feed.items():
+        if name in plan.inputs and isinstance(value, np.ndarray) and (shape := plan.inputs[name].shape) is not None:
+            if len(shape) != value.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, value.shape)):
+                return None
+            found |= {dim.name: size for dim, size in zip(shape, value.shape) if isinstance(dim, Symbol)}
+    return found
+
+
+def _report(signature: Signature, plan: Plan, symbols: Mapping[str, int]) -> dict[str, Any]:
+    return {
+        "producer": signature.producer,
+        "target": str(plan.target),
+        "complete": plan.complete,
+        "inputs": list(map(_declaration, signature.inputs)),
+        "optional_inputs": list(map(_declaration, signature.optional_inputs)),
+        "outputs": list(map(_declaration, signature.outputs)),
+        "kernels": [_kernel(step, symbols) for step in steps(plan)],
+        "host_nodes": [_node(each.origin) for each in instructions(plan.body) if isinstance(each, HostCall)],
+    }
+
+
+def _declaration(declaration: Declaration) -> dict[str, Any]:
+    declared = declaration.type
+    if isinstance(declared, TensorType):
+        return {"name": declaration.name, "type": str(declared.dtype), "shape": declared.shape}
+    return {"name": declaration.name, "type": type_name(declared) if declared else "", "shape": None}
+
+
+def _kernel(step: Step, symbols: Mapping[str, int]) -> dict[str, Any]:
+    def amount(dim: Dim) -> int | str:
+        with suppress(KeyError):
+            return evaluate(dim, symbols)
+        return str(dim)
+
+    costs = {"flops": amount(step.flops), "bytes": amount(step.bytes)}
+    return {"name": step.name, "nodes": list(map(_node, step.origins)), "variants": len(step.variants), **costs}
+
+
+def _node(origin: Origin) -> dict[str, Any]:
+    return {"name": origin.name, "operator": origin.operator, "module": origin.module}
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    roles = {"inputs": "input", "optional_inputs": "optional input", "outputs": "output"}
+    declared = [
+        [role, each["name"], each["type"], terminal.shape_text(each["shape"])]
+        for key, role in roles.items()
+        for each in report[key]
+    ]
+    terminal.print_table(["", "name", "type", "shape"], declared)
+    terminal.say()
+    kernels, on_host = report["kernels"], report["host_nodes"]
+    # Costs that depend on a free size are formulas, too long for a column.
+    costs = {key: unit for key, unit in (("flops", "FLOP"), ("bytes", "B")) if _any_number(kernels, key)}
+    rows = [[number, *_kernel_row(kernel, costs)] for number, kernel in enumerate(kernels)]
+    terminal.print_table([">#", "kernel", "fuses", "heaviest node", *(f">{key}" for key in costs)], rows)
+    nodes = {node["name"] for kernel in kernels for node in kernel["nodes"]}
+    terminal.say()
+    terminal.say(f"{len(kernels)} kernels for {len(nodes)} nodes, on {report['target']}", "bold")
+    for node in on_host:
+        terminal.say(f"on the host: {node['operator']} node {node['name']}")
+    if not report["complete"]:
+        terminal.note("the rest of the model depends on its inputs. Give --input or --shape to see it.")
+
+
+def _any_number(kernels: list[dict[str, Any]], key: str) -> bool:
+    return any(isinstance(kernel[key], int) and kernel[key] for kernel in kernels)
+
+
+def _kernel_row(kernel: dict[str, Any], costs: Mapping[str, str]) -> list[object]:
+    counted = Counter(node["operator"] for node in kernel["nodes"])
+    fuses = " ".join(operator + f"×{count}" * (count > 1) for operator, count in counted.items())
+    amounts = [
+        terminal.quantity(kernel[key], unit) if isinstance(kernel[key], int) else "" for key, unit in costs.items()
+    ]
+    return [terminal.text(kernel["name"], "cyan"), fuses, kernel["nodes"][0]["name"] if counted else "", *amounts]
+
+
+def _find_step(plan: Plan, wanted: str) -> Step:
+    found = steps(plan)
+    for number, step in enumerate(found):
+        if wanted in (str(number), step.name, *(origin.name for origin in step.origins)):
+            return step
+    raise InvalidArgument(
+        f"no kernel has the number or name {wanted!r}. Without --source, all {len(found)} are listed."
+    )
+
+
+def _print_source(step: Step, as_json: bool) -> None:
+    sources = [
+        {"limits": [f"{dim} <= {most}" for dim, most in variant.limits], "source": variant.program.source}
+        for variant in step.variants
+    ]
+    if as_json:
+        terminal.print_json({"name": step.name, "variants": sources})
+        return
+    for number, variant in enumerate(sources):
+        terminal.note(" and ".join(variant["limits"]) or "any size", f"variant {number}", "bold")
+        terminal.say_lines(str(variant["source"]))

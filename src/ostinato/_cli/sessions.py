@@ -1,0 +1,57 @@
+"""Opens the session that a command's options ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ostinato._api.options import SessionOptions
+from ostinato._api.providers import DEVICES, PROVIDERS, get_available_providers, package
+from ostinato._api.session import InferenceSession
+from ostinato._cli.feeds import make_feed
+from ostinato._cli.hub import locate
+from ostinato._cli.progress import showing_progress
+from ostinato._devices.device import Description, Unavailable
+from ostinato._errors import Fail, InvalidArgument
+from ostinato._library.library import Library
+
+
+def parse_options(options: Sequence[str] | None) -> dict[str, str]:
+    for option in options or ():
+        if "=" not in option:
+            raise InvalidArgument(f"--option {option} is not of the form NAME=VALUE.")
+    return dict(option.split("=", 1) for option in options or ())
+
+
+def open_session(model: str, device: str | None, options: Sequence[str] | None, threads: int) -> InferenceSession:
+    """A device that is asked for and missing is an error here, where a session would only warn."""
+    device, chosen = device or DEVICES[get_available_providers()[0]], parse_options(options)
+    try:
+        package(device).open_device(chosen, threads)
+    except Unavailable as error:
+        raise Fail(f"{device} is not available: {str(error).rstrip('.')}. See `ostinato devices`.") from None
+    session_options = SessionOptions()
+    session_options.intra_op_num_threads = threads
+    path = locate(model)
+    with showing_progress():
+        return InferenceSession(path, session_options, [(PROVIDERS[device], chosen)])
+
+
+def feed_for(
+    session: InferenceSession, inputs: Sequence[str] | None, shapes: Sequence[str] | None, sizes: Sequence[str] | None
+) -> dict[str, Any]:
+    return make_feed(library_of(session).signature, inputs or (), shapes or (), sizes or ())
+
+
+def first_run(session: InferenceSession, feed: dict[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+    """The first run builds the kernels that its sizes need."""
+    with showing_progress():
+        return session.run(outputs, feed)
+
+
+def library_of(session: InferenceSession) -> Library:
+    return session._runtime.library
+
+
+def device_of(session: InferenceSession) -> Description:
+    return session._runtime.place.device.description

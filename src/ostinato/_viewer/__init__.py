@@ -1,0 +1,1 @@
+"""Reads, combines and draws profiles in Proton's .hatchet format."""

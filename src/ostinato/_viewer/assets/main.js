@@ -1,0 +1,35 @@
+const search = document.getElementById("search");
+let focus = profile.root;
+
+function draw() {
+  const wanted = search.value.toLowerCase();
+  const matches = (frame) => `${frame.place}/${frame.name} ${kind(frame)}`.toLowerCase().includes(wanted);
+  const isGone = (frame) => frame.baseline && !frame.time && !frame.children.length;
+  const kernels = [...descendants(focus)].filter((frame) => isKernel(frame) || isGone(frame));
+  document.getElementById("tip").hidden = true;
+  drawFlame(focus, matches, (frame) => {
+    focus = frame;
+    draw();
+  });
+  drawRoofline(kernels, matches);
+  drawTable(kernels.filter(matches));
+}
+
+function drawHeader({ title, devices, root }) {
+  const totals = [
+    [comparing ? "One call of each kernel" : "Kernel time", duration(root.time)],
+    comparing ? ["Change", change(root)] : ["Launches", root.count.toLocaleString("en")],
+    ["Compute", quantity(rate(root, "flops"), "FLOP/s")],
+    ["Bandwidth", quantity(rate(root, "bytes"), "B/s")],
+  ];
+  const entries = totals.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
+  document.title = document.getElementById("title").textContent = title;
+  document.getElementById("devices").textContent = devices.join(", ");
+  document.getElementById("totals").replaceChildren(...entries);
+}
+
+drawHeader(profile);
+drawLegend();
+draw();
+search.addEventListener("input", draw);
+addEventListener("resize", draw);

@@ -1,0 +1,100 @@
+// The profile, and what the three views have in common. The scripts are joined into one module.
+
+const profile = JSON.parse(document.getElementById("data").textContent);
+const comparing = profile.root.baseline > 0;
+const COLOURS = ["#6ea8e6", "#f2a35e", "#6cc59a", "#e8858c", "#b196e0", "#e0c75a", "#62c3d0"];
+const OTHER_COLOUR = "#aab1ba";
+
+// A string among the children becomes a text node, so no name is ever parsed.
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function scaled(value, units) {
+  const [scale, unit] = units.find(([least]) => Math.abs(value) >= least * 0.9995) ?? units.at(-1);
+  return `${Number((value / scale).toPrecision(3))} ${unit}`;
+}
+
+const duration = (time) => scaled(time, [[1e9, "s"], [1e6, "ms"], [1e3, "µs"], [1, "ns"]]);
+const prefixed = (value) => scaled(value, [[1e15, "P"], [1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"], [1, ""]]);
+const quantity = (value, unit) => (value ? prefixed(value) + unit : "–");
+const rate = (frame, amount) => (frame.time ? (frame[amount] / frame.time) * 1e9 : 0);
+const share = (frame) => `${((100 * frame.time) / (profile.root.time || 1)).toFixed(1)}%`;
+const change = (frame) => (frame.time > frame.baseline ? "+" : "") + duration(frame.time - frame.baseline);
+const isKernel = (frame) => frame.parent && frame.count > sum(frame.children, "count") + 1e-6;
+const kind = (frame) => String(frame.details.operator ?? frame.name);
+
+function sum(frames, amount) {
+  return frames.reduce((total, frame) => total + frame[amount], 0);
+}
+
+function* descendants(frame) {
+  yield frame;
+  for (const child of frame.children) yield* descendants(child);
+}
+
+function ancestors(frame) {
+  return frame.parent ? [...ancestors(frame.parent), frame.parent] : [];
+}
+
+for (const frame of descendants(profile.root)) {
+  for (const child of frame.children) child.parent = frame;
+  frame.place = ancestors(frame).slice(1).map(({ name }) => name).filter((name) => name !== "<captured_at>").join("/");
+}
+
+// The kinds of kernel that take the most time, each with a colour and its time.
+const palette = (() => {
+  const times = new Map();
+  for (const frame of descendants(profile.root)) {
+    if (isKernel(frame)) times.set(kind(frame), (times.get(kind(frame)) ?? 0) + frame.time);
+  }
+  const largest = [...times].sort((a, b) => b[1] - a[1]).slice(0, COLOURS.length);
+  return new Map(largest.map(([name, time], place) => [name, { colour: COLOURS[place], time }]));
+})();
+
+function changeColour(ratio) {
+  const strength = Math.min(1, Math.abs(Math.log2(ratio)));
+  return `hsl(${ratio > 1 ? 5 : 212} ${Math.min(80, 400 * strength)}% ${88 - 24 * strength}%)`;
+}
+
+function colour(frame) {
+  if (comparing) return changeColour(frame.time / frame.baseline);
+  return isKernel(frame) ? (palette.get(kind(frame))?.colour ?? OTHER_COLOUR) : null;
+}
+
+function swatch(background) {
+  const made = element("span", { className: "swatch" });
+  made.style.background = background;
+  return made;
+}
+
+function facts(frame) {
+  const shown = (name, value) => (name.includes("(ns)") && typeof value === "number" ? duration(value) : String(value));
+  return [
+    ["time", `${duration(frame.time)} (${share(frame)})`],
+    ...(comparing ? [["baseline", duration(frame.baseline)], ["change", change(frame)]] : []),
+    ...(isKernel(frame) ? [["calls", `${frame.count}, of ${duration(frame.time / frame.count)}`]] : []),
+    ["compute", quantity(rate(frame, "flops"), "FLOP/s")],
+    ["bandwidth", quantity(rate(frame, "bytes"), "B/s")],
+    ...Object.entries({ ...frame.metrics, ...frame.details })
+      .filter(([name, value]) => value !== "" && !name.startsWith("device_"))
+      .map(([name, value]) => [name.replace(/\s*\((ns|pty|exc)\)/g, ""), shown(name, value)]),
+  ];
+}
+
+function explainOnHover(target, frame) {
+  const tip = document.getElementById("tip");
+  target.addEventListener("pointermove", ({ clientX, clientY }) => {
+    const rows = facts(frame).flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+    const place = element("div", { className: "muted" }, frame.place);
+    tip.replaceChildren(element("strong", {}, frame.name), place, element("dl", {}, ...rows));
+    tip.hidden = false;
+    tip.style.left = "0";
+    tip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    const below = clientY + 18 + tip.offsetHeight < innerHeight;
+    tip.style.top = `${Math.max(0, below ? clientY + 18 : clientY - tip.offsetHeight - 10)}px`;
+  });
+  target.addEventListener("pointerleave", () => (tip.hidden = true));
+}
