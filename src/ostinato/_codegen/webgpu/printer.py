@@ -1,0 +1,323 @@
+"""Prints expressions, indices and stores as WGSL statements.
+
+Code is vectorised by printing it for four neighbouring elements, a quad. Wherever four offsets turn out to lie side by
+side, they become one access. Memory is reached through the functions that `bindings` defines.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from typing import ClassVar
+
+from ostinato._codegen.webgpu.operators import TYPES, conversion, literal, operation
+from ostinato._dtypes import DType
+from ostinato._ir.dim import (
+    MAX_SIZE,
+    Atom,
+    Axis,
+    Dim,
+    Extremum,
+    Position,
+    Quotient,
+    Symbol,
+    always,
+    bounds,
+    known_factor,
+    product,
+    terms,
+    total,
+)
+from ostinato._ir.index import extents, unravel
+from ostinato._ir.kernel import Axes, Buffer, Fold, Read, Size, Store
+from ostinato._ir.operators import Op, identity
+from ostinato._ir.scalar import Apply, Checked, Computed, Const, Expr, Holds, Index, Mask, scalar, undecided
+from ostinato._ir.term import Term, find, postorder, substitute
+
+LANES = "xyzw"
+
+
+class Variable(Expr):
+    """A value that the shader already holds."""
+
+    name: str
+
+
+class Local(Position):
+    """An index that the shader already holds."""
+
+    is_leaf: ClassVar[bool] = True
+    name: str
+
+
+def local(extent: Dim, name: str) -> Dim:
+    return 0 if extent == 1 else Local(extent, name)
+
+
+def point(axes: Axes, flat: Dim) -> dict[Term, object]:
+    """Each axis's value at a place in row-major order."""
+    return dict(zip(axes, unravel(flat, extents(axes))))
+
+
+def in_quads(count: Dim) -> bool:
+    return known_factor(count) % 4 == 0
+
+
+class Printer:
+    """Lines of WGSL. Within a block, and the blocks around it, nothing is computed twice."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: ChainMap[Term | str, str] = ChainMap()
+        self._serial = itertools.count()
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * (len(self._names.maps) - 1) + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + " {")
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+        self.line("}")
+
+    @contextmanager
+    def loop(self, name: str, stop: Dim, start: Dim = 0, step: int = 1) -> Iterator[Dim]:
+        with self.block(f"for (var {name} = {self.index(start)}; {name} < {self.index(stop)}; {name} += {step})"):
+            yield local(stop, name)
+
+    @contextmanager
+    def loops(self, axes: Axes) -> Iterator[dict[Term, object]]:
+        with ExitStack() as stack:
+            yield {axis: stack.enter_context(self.loop(self.fresh("k"), axis.extent)) for axis in axes}
+
+    @contextmanager
+    def only_if(self, mask: Mask) -> Iterator[None]:
+        kept = undecided(mask)
+        with ExitStack() as stack:
+            if kept != ():
+                stack.enter_context(self.block(f"if ({'false' if kept is None else self.condition(kept)})"))
+            yield
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._serial)}"
+
+    def let(self, text: str, prefix: str = "v") -> str:
+        if text.isidentifier():
+            return text
+        if text not in self._names:
+            self._names[text] = self.fresh(prefix)
+            self.line(f"let {self._names[text]} = {text};")
+        return self._names[text]
+
+    def declare(self, name: str, value: Dim, extent: Dim) -> Dim:
+        """Names an index, which from then on is taken to be less than `extent`."""
+        self.line(f"let {name} = {self.index(value)};")
+        return local(extent, name)
+
+    def index(self, dim: Dim) -> str:
+        """An i32. It wraps, so it is right wherever the result fits."""
+        products = []
+        for factors, exact in terms(dim):
+            coefficient = (exact + 2**31) % 2**32 - 2**31
+            numbers = [str(coefficient)] if coefficient != 1 or not factors else []
+            products.append(" * ".join(numbers + [self._atom(factor) for factor in factors]))
+        return (
+            " + ".join(products).replace("+ -1 * ", "- ").replace("+ -", "- ").replace("- 2147483648", "+ -2147483648")
+            or "0"
+        )
+
+    def condition(self, mask: Mask) -> str:
+        tests = [self._test(_reduced(condition)) for condition in mask]
+        return self.let(tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests), "m")
+
+    def value(self, expression: Expr) -> str:
+        return self.values([expression])[0]
+
+    def values(self, expressions: Sequence[Expr]) -> list[str]:
+        self._folds(tuple(expressions))
+        return [self._value(expression) for expression in expressions]
+
+    def quad(self, lanes: Sequence[str]) -> str:
+        """A vector of four values, which may be one that was taken apart."""
+        whole = lanes[0].removesuffix(".x")
+        return whole if list(lanes) == [f"{whole}.{lane}" for lane in LANES] else f"vec4({', '.join(lanes)})"
+
+    def store(self, *lanes: tuple[Store, ...]) -> None:
+        """Makes the stores of one element, or of the four of a quad."""
+        self.values([store.value for stores in lanes for store in stores])
+        for stores in zip(*lanes):
+            if quad := _whole_quad(stores):
+                value = self.quad([self._value(store.value) for store in stores])
+                self._write(f"write{stores[0].buffer.position}x4", *quad, value)
+                continue
+            for store in stores:
+                self._write(f"write{store.buffer.position}", store.offset, store.mask, self._value(store.value))
+
+    def accumulator(self, fold: Fold) -> Variable:
+        name = self.fresh("total")
+        self.line(f"var {name} = {self._value(scalar(identity(fold.op, fold.dtype), fold.dtype))};")
+        return Variable(fold.dtype, name)
+
+    def accumulate(self, accumulator: Variable, op: Op, value: str) -> None:
+        self.line(f"{accumulator.name} = {operation(op, accumulator.dtype, [accumulator.name, value])};")
+
+    def _write(self, function: str, offset: Dim, mask: Mask, value: str) -> None:
+        place = self.index(offset)
+        with self.only_if(mask):
+            self.line(f"{function}({place}, {value});")
+
+    def _folds(self, expressions: tuple[Expr, ...]) -> None:
+        """Computes each Fold whose axes outside it are known here. Those over the same axes share a loop."""
+        while waiting := [fold for fold in self._unknown(expressions, Fold) if not _free_axes(fold)]:
+            ready = [fold for fold in waiting if not set(find(fold.body, Fold)).intersection(waiting)]
+            folds = [fold for fold in ready if fold.axes == ready[0].axes]
+            accumulators = [self.accumulator(fold) for fold in folds]
+            known = {fold: Variable(fold.dtype, self._names[fold]) for fold in self._known_folds(folds)}
+            with self.loops(folds[0].axes) as position:
+                bodies = self.values([substitute(fold.body, {**known, **position}) for fold in folds])
+                for fold, accumulator, body in zip(folds, accumulators, bodies):
+                    self.accumulate(accumulator, fold.op, body)
+            self._names.update({fold: accumulator.name for fold, accumulator in zip(folds, accumulators)})
+
+    def _known_folds(self, folds: list[Fold]) -> list[Fold]:
+        return [inner for inner in find(tuple(folds), Fold) if inner in self._names]
+
+    def _unknown(self, expressions: tuple[Expr, ...], kind: type[Fold]) -> list[Fold]:
+        reached = postorder(expressions, lambda term: () if term in self._names else term.children)  # type: ignore[attr-defined]
+        return [term for term in reached if isinstance(term, kind) and term not in self._names]
+
+    def _value(self, root: Expr) -> str:
+        def operands(expression: Expr) -> tuple[Expr, ...]:
+            return expression.operands if isinstance(expression, Apply) and expression not in self._names else ()
+
+        for expression in postorder([root], operands):
+            if expression not in self._names:
+                self._names[expression] = self._print(expression)
+        return self._names[root]
+
+    def _print(self, expression: Expr) -> str:
+        match expression:
+            case Const():
+                return literal(expression)
+            case Variable(name=name):
+                return name
+            case Read():
+                return self._read(expression)
+            case Holds(mask=mask):
+                return self.condition(mask)
+            case Index(dim=dim):
+                return self._wide_index(dim)
+            case Checked(value=value, valid=valid):
+                self.line(f"if (!{self._value(valid)}) {{ atomicStore(&fault, {expression.code}); }}")
+                return self._value(value)
+            case Apply(dtype, Op.CAST | Op.BITCAST as op, (operand,)):
+                return self.let(conversion(op, operand.dtype, dtype, self._names[operand]))
+            case Apply(op=op, operands=operands):
+                return self.let(operation(op, operands[-1].dtype, [self._names[operand] for operand in operands]))
+        raise TypeError(f"WGSL has no form for {expression}")
+
+    def _read(self, read: Read) -> str:
+        function, kind, offset, lane = f"read{read.buffer.position}", TYPES[read.dtype], read.offset, ""
+        if quad := _quad_of(read.buffer, offset):
+            function, kind, offset, lane = f"{function}x4", f"vec4<{kind}>", quad[0], f".{LANES[quad[1]]}"
+        if not read.mask:
+            return self.let(f"{function}({self.index(offset)})") + lane
+        # No binding is empty, so element 0 can always be read.
+        holds = self.condition(read.mask)
+        return self.let(f"select({kind}(), {function}(select(0, {self.index(offset)}, {holds})), {holds})") + lane
+
+    def _atom(self, atom: Atom) -> str:
+        match atom:
+            case Local(name=name) | Symbol(name=name):
+                return name
+            case Size(position=position):
+                return self.let(f"sizes[{position // 4}].{LANES[position % 4]}", "n")
+            case Computed(value=value):
+                return self.let(self._value(value), "i")
+            case Quotient() | Extremum() if _has_wide_constant(atom):
+                return self.let(f"i32({self._wide_atom(atom)}.x)", "i")
+            case Quotient(dividend, divisor):
+                function = "quotient" if always(dividend) else "floor_quotient"
+                return self.let(f"{function}({self.index(dividend)}, {self.index(divisor)})", "i")
+            case Extremum(greatest, first, second):
+                return self.let(f"{'max' if greatest else 'min'}({self.index(first)}, {self.index(second)})", "i")
+        raise TypeError(f"WGSL has no form for {atom}")
+
+    def _test(self, condition: Dim) -> str:
+        if _has_wide_constant(condition):
+            return f"!is_negative({self._wide_index(condition)})"
+        gains = total(product(factors) * coefficient for factors, coefficient in terms(condition) if coefficient > 0)
+        return f"{self.index(gains)} >= {self.index(gains - condition)}"
+
+    def _wide_index(self, dim: Dim) -> str:
+        """An int64, which is computed in one word only if it is sure to fit."""
+        if isinstance(dim, int):
+            return self._value(scalar(dim, DType.int64))
+        if max(map(abs, bounds(dim))) <= MAX_SIZE and all(
+            map(_fits_one_word, find(dim, Quotient) + find(dim, Extremum))
+        ):
+            return self.let(f"widen_int32({self.index(dim)})")
+        products = (
+            reduce(
+                Expr.__mul__, (Variable(DType.int64, self._wide_atom(atom)) for atom in atoms), scalar(c, DType.int64)
+            )
+            for atoms, c in terms(dim)
+        )
+        return self._value(reduce(Expr.__add__, products))
+
+    def _wide_atom(self, atom: Atom) -> str:
+        match atom:
+            case Quotient(dividend, divisor):
+                return self.let(f"floor_quotient_64({self._wide_index(dividend)}, {self._wide_index(divisor)})")
+            case Extremum(greatest, first, second):
+                operands = [self._wide_index(first), self._wide_index(second)]
+                return self.let(operation(Op.MAX if greatest else Op.MIN, DType.int64, operands))
+        return self.let(f"widen_int32({self._atom(atom)})")
+
+
+def _fits_one_word(atom: Quotient | Extremum) -> bool:
+    return all(max(map(abs, bounds(operand))) <= MAX_SIZE for operand in atom.fields[-2:])
+
+
+def _has_wide_constant(dim: Dim) -> bool:
+    operands = dim.fields[-2:] if isinstance(dim, Quotient | Extremum) else (dim,)
+    return any(abs(coefficient) > MAX_SIZE for operand in operands for _, coefficient in terms(operand))
+
+
+def _free_axes(fold: Fold) -> set[Axis]:
+    return set(find(fold, Axis)).difference(*(inner.axes for inner in find(fold, Fold)))
+
+
+def constant_part(dim: Dim) -> int:
+    return dict(terms(dim)).get((), 0)
+
+
+def _reduced(condition: Dim) -> Dim:
+    """The same condition without a common factor, in which form the four lanes of a quad often agree."""
+    constant = constant_part(condition)
+    factor = known_factor(condition - constant)
+    return (condition - constant) // factor + constant // factor if factor > 1 else condition
+
+
+def _quad_of(buffer: Buffer, offset: Dim) -> tuple[Dim, int] | None:
+    """The quad that holds an element, and its lane, if that is always the same."""
+    lane = constant_part(offset) % 4
+    return ((offset - lane) // 4, lane) if buffer.dtype.itemsize <= 4 and in_quads(offset - lane) else None
+
+
+def _whole_quad(stores: tuple[Store, ...]) -> tuple[Dim, Mask] | None:
+    """The quad that four stores fill, and their mask, if they do and have the same one."""
+    first = _quad_of(stores[0].buffer, stores[0].offset)
+    masks = {undecided(map(_reduced, store.mask)) for store in stores}
+    if first is None or [store.offset - 4 * first[0] for store in stores] != [0, 1, 2, 3] or len(masks) > 1:
+        return None
+    return first[0], tuple(map(_reduced, stores[0].mask))
