@@ -1,18 +1,24 @@
 """An ONNX runtime that compiles a model once, records its kernel launches and replays them."""
 
+from ostinato import profiler
 from ostinato._api.binding import IOBinding
 from ostinato._api.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
+    get_build_info,
+    get_version_string,
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 from ostinato._api.metadata import ModelMetadata, NodeArg
+from ostinato._api.model_compiler import ModelCompiler, OrtCompileApiFlags
 from ostinato._api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from ostinato._api.providers import get_all_providers, get_available_providers, get_device
 from ostinato._api.session import InferenceSession
 from ostinato._api.value import OrtValue
+from ostinato._compat import install
 from ostinato._errors import (
     EPFail,
     Fail,
@@ -25,9 +31,7 @@ from ostinato._errors import (
     RuntimeException,
 )
 
-# The release of onnxruntime whose interface this is, since libraries compare it with onnxruntime's numbers.
-# Ostinato's own is in its distribution's metadata.
-__version__ = "1.32.0"
+__version__ = get_version_string()
 
 __all__ = [
     "EPFail",
@@ -40,10 +44,12 @@ __all__ = [
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "ModelCompiler",
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtCompileApiFlags",
     "OrtValue",
     "OstinatoError",
     "RunOptions",
@@ -53,8 +59,13 @@ __all__ = [
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
+    "install",
     "preload_dlls",
+    "profiler",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

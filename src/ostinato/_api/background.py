@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import traceback
 from collections.abc import Callable
@@ -26,7 +27,8 @@ def submit(run: Callable[[], list[Any]], callback: Callable[[list[Any], Any, str
         except Exception:
             traceback.print_exc()
 
-    _executor(os.getpid()).submit(work)
+    # The caller's profiler scopes go with the run.
+    _executor(os.getpid()).submit(contextvars.copy_context().run, work)
 
 
 @cache

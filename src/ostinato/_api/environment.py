@@ -1,5 +1,28 @@
 """onnxruntime's process-wide settings. Ostinato keeps no log, reports no usage and loads its own libraries."""
 
+import operator
+
+# The release of onnxruntime whose interface this is, since libraries compare `__version__` with its numbers.
+VERSION = "1.32.0"
+
+seed = 0
+
+
+def set_seed(value: int) -> None:
+    """Chooses the random numbers of the sessions that are made from now on."""
+    global seed
+    seed = operator.index(value)
+
+
+def get_version_string() -> str:
+    return VERSION
+
+
+def get_build_info() -> str:
+    from importlib.metadata import version
+
+    return f"Ostinato {version('ostinato')}, with the interface of onnxruntime {VERSION}"
+
 
 def set_default_logger_severity(severity: int) -> None:
     if not 0 <= severity <= 4:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from ostinato._api.options import SessionOptions, integer
 from ostinato._api.providers import Provider, Request, available
+from ostinato._errors import Fail
 from ostinato._library import WrongHardware, open_library
 from ostinato._library.library import Library
+from ostinato._plan.atomic import write_atomically
 
 
 def open_model(
@@ -29,6 +31,24 @@ def open_model(
             warnings.warn(f"Running on {provider.name}, since {refusals[0]}", stacklevel=4)
         return provider, library
     raise refusals[0]
+
+
+def copy_model(source: Path | bytes, destination: Path) -> None:
+    """For `optimized_model_filepath`. What Ostinato optimises is no ONNX graph, so programs get the model as it was."""
+    from ostinato._model.reader import read_model
+
+    try:
+        if isinstance(source, Path) and read_model(source).external_files:
+            import onnx
+
+            model, weights = onnx.load(source), destination.with_name(f"{destination.name}.data")
+            # onnx appends to a file of weights that exists.
+            weights.unlink(missing_ok=True)
+            onnx.save(model, destination, save_as_external_data=True, location=weights.name)
+        else:
+            write_atomically(destination, [memoryview(source if isinstance(source, bytes) else source.read_bytes())])
+    except OSError as error:
+        raise Fail(f"cannot write optimized_model_filepath, {destination}: {error.strerror}.") from error
 
 
 def _folder(options: SessionOptions) -> Path | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -12,15 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from ostinato._api import background
+from ostinato._api import background, environment
 from ostinato._api.binding import IOBinding
 from ostinato._api.metadata import ModelMetadata, NodeArg, model_metadata, node_arg
-from ostinato._api.opening import open_model
+from ostinato._api.opening import copy_model, open_model
 from ostinato._api.options import RunOptions, SessionOptions, integer
 from ostinato._api.providers import PROVIDERS, requests_from
 from ostinato._api.value import OrtValue, content, numeric_type
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
+from ostinato._profiler.profiles import registry
+from ostinato._profiler.run import ProfiledRun
+from ostinato._profiler.session import SessionProfile
 from ostinato._runtime.run import Destination, Run
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.tensor import resized
@@ -30,6 +34,8 @@ _DEFAULT_MAX_RECORDS = "64"
 
 class InferenceSession:
     """A model, compiled for one device. Any thread may run it at any time."""
+
+    _profile: SessionProfile | None
 
     def __init__(
         self,
@@ -50,6 +56,8 @@ class InferenceSession:
         self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         self._requests = requests_from(providers, provider_options) or self._sess_options._providers
         self._open(writes_context=self._sess_options._entries.get("ep.context_enable") == "1")
+        if self._sess_options.optimized_model_filepath:
+            copy_model(self._source, Path(self._sess_options.optimized_model_filepath))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -115,6 +123,15 @@ class InferenceSession:
     def stats(self) -> dict[str, Any]:
         return self._runtime.stats()
 
+    def end_profiling(self) -> str:
+        """Writes the profile of `enable_profiling`, and returns the file's name. It is empty if there is none."""
+        name = self._profile.write() if self._profile else ""
+        self._profile = None
+        return name
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start
+
     def get_inputs(self) -> list[NodeArg]:
         return list(map(node_arg, self._runtime.library.signature.inputs))
 
@@ -158,7 +175,7 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's path or bytes, the options, and whatever a subclass has added. The rest is opened again."""
-        return {name: value for name, value in vars(self).items() if name != "_runtime"}
+        return {name: value for name, value in vars(self).items() if name not in ("_runtime", "_profile")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -167,14 +184,22 @@ class InferenceSession:
     def _open(self, writes_context: bool = False) -> None:
         max_records = self._sess_options._entries.get("ostinato.max_records", _DEFAULT_MAX_RECORDS)
         limit = integer("ostinato.max_records", max_records, least=1)
+        profile = (
+            SessionProfile(self._sess_options.profile_file_prefix) if self._sess_options.enable_profiling else None
+        )
         provider, library = open_model(self._source, self._sess_options, self._requests, writes_context)
-        self._runtime = Runtime(library, provider.device, limit)
+        self._runtime = Runtime(library, provider.device, limit, environment.seed)
         self._captures = provider.captures
         self._output_names = [output.name for output in library.signature.outputs]
         self._known_outputs = frozenset(self._output_names)
         self._provider_options = {provider.name: provider.options}
         self._provider_options.setdefault(PROVIDERS["cpu"], {})
         self._providers = list(self._provider_options)
+        self._profile = profile
+        self._profiling_start = profile.start_time if profile else 0
+        if profile:
+            profile.mark_opened()
+            weakref.finalize(self, profile.write_if_open)
 
     def _execute(
         self,
@@ -188,7 +213,11 @@ class InferenceSession:
         if OrtValue in map(type, feeds.values()):
             feeds = {name: content(value) for name, value in feeds.items()}
         graph_id = 0 if options is None else _graph_id(options._entries.get("gpu_graph_id", "0"))
-        run = Run(self._runtime, graph_id if self._captures else -1, options)
+        graph_id = graph_id if self._captures else -1
+        if registry.audience or self._profile:
+            run: Run = ProfiledRun(self._runtime, graph_id, options, self._profile)
+        else:
+            run = Run(self._runtime, graph_id, options)
         return run.execute(feeds, names or self._output_names, destinations)
 
     def _check_output_names(self, names: Sequence[str]) -> None:

@@ -29,6 +29,7 @@ from ostinato._plan.plan import (
     Segment,
     Stored,
     instructions,
+    steps,
 )
 from ostinato._runtime.formula import Formula, Values, formula
 from ostinato._runtime.shared import Memo
@@ -94,6 +95,11 @@ class Route:
         self._output_shapes = {name: held.shape for name, held in plan.outputs.items() if isinstance(held, Stored)}
         self._output_sizes = formula(size for shape in self._output_shapes.values() for size in shape)
         self._legs: Memo[tuple[Leg, Learned], Leg] = Memo(_LEGS_REMEMBERED)
+
+    @cached_property
+    def tensors(self) -> set[str]:
+        """The names of the model's values that lie in memory at some point of a run."""
+        return {*self.plan.inputs, *self.plan.outputs, *(name for step in steps(self.plan) for name in step.results)}
 
     def start(self, shapes: Shapes) -> Start | None:
         """None if the Plan is for other inputs."""

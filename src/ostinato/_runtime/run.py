@@ -16,7 +16,7 @@ from ostinato._ir.dim import Symbol, evaluate
 from ostinato._plan.plan import RUN_NUMBER, Check, Example, Fetch, Held, HostCall, Operand, Refusal, Stored
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.formula import Values
-from ostinato._runtime.route import Learned, Leg, Route, Start, explain
+from ostinato._runtime.route import Learned, Leg, Route, Shapes, Start, explain
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.sizing import Sized, size_class
 from ostinato._runtime.tensor import DeviceTensor, Place, on_host
@@ -36,6 +36,8 @@ class Run:
     _arena: Arena
     _feeds: Mapping[str, Any]
     _held: dict[str, Any]
+    # Tensors that the Plan must store, and not fuse away.
+    _kept: frozenset[str] = frozenset()
 
     def __init__(self, runtime: Runtime, graph_id: int, control: Control | None) -> None:
         self._runtime = runtime
@@ -48,12 +50,14 @@ class Run:
         runtime = self._runtime
         runtime.library.require_unchanged()
         self._feeds, starts = runtime.admit(feeds)
+        if self._kept:
+            starts = tuple(start for start in starts if self._kept <= start.route.tensors)
         number = runtime.count(self._graph_id >= 0)
         search = None
         while True:
             for start in starts:
                 route = start.route
-                leg = route.after(start.origin, ((RUN_NUMBER, number % 2**31),) if route.is_random else ())
+                leg = route.after(start.origin, ((RUN_NUMBER, number),) if route.is_random else ())
                 if type(leg.stop) is not Check:
                     self._start, self._arena, self._held = start, runtime.borrow(route), {}
                     try:
@@ -64,12 +68,12 @@ class Run:
                             )
                     finally:
                         runtime.give_back(route, self._arena)
-                search = search or _Search(runtime, self._feeds)
+                search = search or _Search(runtime, self._feeds, self._kept)
                 search.refuse(route, leg)
-            search = search or _Search(runtime, self._feeds)
+            search = search or _Search(runtime, self._feeds, self._kept)
             starts = search.widen()
 
-    def _launch(self, sized: Sized) -> None:
+    def _launch(self, leg: Leg, sized: Sized) -> None:
         arena = self._arena
         bound = arena.bound.get(sized.binding) or arena.bind(sized.binding)
         arena.set_sizes(bound.port, sized)
@@ -89,7 +93,7 @@ class Run:
                 arena.settle()
                 raise Fail("Exiting due to terminate flag being set to true.")
             for sized in leg.segments:
-                self._launch(sized)
+                self._launch(leg, sized)
             if leg.stop is None:
                 return leg
             learned: Learned = ()
@@ -111,12 +115,10 @@ class Run:
         return tuple([(name, int(elements[position])) for name, position in fetch.symbols.items()])
 
     def _call(self, call: HostCall, values: Values) -> Learned:
-        from ostinato import _host
-
         arguments = self._gather(call.arguments, values)
         self._arena.settle()
         learned: list[tuple[str, int]] = []
-        for operand, result in zip(call.results, _host.call(call.function, arguments, call.attributes)):
+        for operand, result in zip(call.results, self._compute(call, arguments)):
             if operand.shape is not None:
                 if np.ndim(result) != len(operand.shape):
                     raise RuntimeException(
@@ -131,6 +133,11 @@ class Run:
                 array = np.asarray(result, operand.dtype.numpy)
                 self._arena.write(self._arena.reserve(operand.location, size_class(array.nbytes)[1]), array)
         return tuple(learned)
+
+    def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
+        from ostinato import _host
+
+        return _host.call(call.function, arguments, call.attributes)
 
     def _gather(self, operands: Sequence[Operand | None], values: Values) -> list[Any]:
         """Values on the host. The device is waited for only if it has one of them."""
@@ -202,8 +209,9 @@ class Run:
 class _Search:
     """What a run has learned from the Plans that refused it."""
 
-    def __init__(self, runtime: Runtime, feeds: Mapping[str, Any]) -> None:
+    def __init__(self, runtime: Runtime, feeds: Mapping[str, Any], kept: frozenset[str]) -> None:
         self._runtime = runtime
+        self._kept = kept
         self._feeds = feeds
         self._tried: set[Route] = set()
         self._refusals: list[Leg] = []
@@ -221,15 +229,23 @@ class _Search:
         values = {name: value for leg in self._refusals for name, value in leg.values.items() if name != RUN_NUMBER}
         reasons = [explain(leg.stop, leg.values) for leg in self._refusals if isinstance(leg.stop, Check)]
         reason = reasons[-1] if reasons else f"no Plan takes inputs of the shapes {shapes}"
-        example = Example(shapes, values)
+        example = Example(shapes, values, tuple(sorted(self._kept))) if self._kept else Example(shapes, values)
         with self._runtime.compiling:
-            if starts := self._runtime.untried(shapes, self._tried):
+            if starts := self._untried(shapes):
                 return starts
             if example == self._example:
                 raise Fail(f"the Plan that was compiled for these inputs refuses them: {reason}")
             self._example = example
-            self._runtime.library.compile(example, reason)
-            return self._runtime.untried(shapes, self._tried)
+            self._runtime.compile(example, reason)
+            return self._untried(shapes)
+
+    def _untried(self, shapes: Shapes) -> tuple[Start, ...]:
+        starts = self._runtime.starts(shapes)
+        return tuple(
+            each
+            for each in starts
+            if each.route not in self._tried and (not self._kept or self._kept <= each.route.tensors)
+        )
 
 
 def _check_fit(name: str, operand: Operand, shape: tuple[int, ...], destination: Array | DeviceTensor) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ostinato._devices.device import Device
 from ostinato._library.library import Library
-from ostinato._plan.plan import HostCall, instructions
+from ostinato._plan.plan import Example, HostCall, instructions
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.feeds import Inputs
 from ostinato._runtime.records import Records
@@ -19,19 +19,22 @@ from ostinato._runtime.shared import Memo, new_lock
 from ostinato._runtime.tensor import Place
 
 _SHAPES_REMEMBERED = 2048
+# 2**31 over the golden ratio, so that nearby seeds start far apart.
+_SEED_STRIDE = 1327217885
 
 
 class Runtime:
-    def __init__(self, library: Library, device: Device[Any, Any, Any], max_records: int) -> None:
+    def __init__(self, library: Library, device: Device[Any, Any, Any], max_records: int, seed: int = 0) -> None:
         self.library = library
         self.place = Place(device)
         self.inputs = Inputs(library.signature, self.place)
         self.records = Records(max_records)
         self._resident = Resident(library, device)
         self._idle: dict[Route, list[Arena]] = {}
-        self._routes: tuple[Route, ...] = ()
+        self.routes: tuple[Route, ...] = ()
         self._starts: Memo[object, tuple[Start, ...]] = Memo(_SHAPES_REMEMBERED)
         self._runs = self._replays = 0
+        self._first_number = seed * _SEED_STRIDE
         self._counting = new_lock()
         self.compiling = new_lock()
         self._add_routes()
@@ -47,22 +50,29 @@ class Runtime:
         shapes = self.inputs.shapes(accepted)
         by_shape = tuple(shapes.items())
         if (starts := memo.get(by_shape)) is None:
-            starts = memo.remember(by_shape, self._start(shapes))
+            starts = memo.remember(by_shape, self.starts(shapes))
         if key and len(accepted) == len(feeds) and all(value is feeds.get(name) for name, value in accepted.items()):
             memo.remember(key, starts)
         return accepted, starts
 
-    def untried(self, shapes: Shapes, tried: Container[Route]) -> tuple[Start, ...]:
-        """Starts on the other Plans, those that the library has gained included. The caller holds `compiling`."""
+    def starts(self, shapes: Shapes) -> tuple[Start, ...]:
+        return tuple([start for route in self.routes if (start := route.start(shapes))])
+
+    def compile(self, example: Example, reason: str) -> None:
+        """The caller holds `compiling`, so that threads which meet the same new input compile it once."""
+        plan = self.library.compile(example, reason)
         self._add_routes()
-        return tuple(start for start in self._start(shapes) if start.route not in tried)
+        for route in self.routes:
+            if route.plan is plan and getattr(example, "kept", ()):
+                # A tensor that it was asked to store and does not is one that its runs never compute.
+                route.tensors |= set(getattr(example, "kept", ()))
 
     def count(self, replayed: bool) -> int:
-        """Counts a run, and returns its number."""
+        """Counts a run, and returns its number for random operators."""
         with self._counting:
             self._replays += replayed
             self._runs += 1
-            return self._runs - 1
+            return (self._first_number + self._runs - 1) % 2**31
 
     def borrow(self, route: Route) -> Arena:
         try:
@@ -90,14 +100,11 @@ class Runtime:
         }
 
     def _add_routes(self) -> None:
-        if added := [Route(plan) for plan in self.library.plans[len(self._routes) :]]:
+        if added := [Route(plan) for plan in self.library.plans[len(self.routes) :]]:
             self._idle.update({route: [] for route in added})
             # A probe never finishes a run, so it comes last.
-            self._routes = tuple(sorted((*self._routes, *added), key=lambda route: not route.plan.complete))
+            self.routes = tuple(sorted((*self.routes, *added), key=lambda route: not route.plan.complete))
             self._starts = Memo(_SHAPES_REMEMBERED)
-
-    def _start(self, shapes: Shapes) -> tuple[Start, ...]:
-        return tuple([start for route in self._routes if (start := route.start(shapes))])
 
 
 def _key(feeds: Mapping[str, Any]) -> tuple[object, ...] | None:

@@ -13,7 +13,7 @@ from ostinato._errors import InvalidArgument
 from ostinato._ir.dim import MAX_SIZE, Dim, Range, Symbol, bounds
 from ostinato._ir.term import find
 from ostinato._plan.plan import Program, Segment, Step
-from ostinato._runtime.formula import Formula, Values, formula
+from ostinato._runtime.formula import Values, formula
 from ostinato._runtime.shared import Memo
 
 _CLASSES_REMEMBERED = 1024
@@ -48,11 +48,6 @@ class Binding:
     stage: Stage
     choices: tuple[Choice, ...]
     needs: Mapping[int, int]
-
-    @cached_property
-    def costs(self) -> Formula:
-        """Each choice's operations and bytes, in turn."""
-        return formula(cost for choice in self.choices for cost in (choice.step.flops, choice.step.bytes))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,78 @@
+"""What a profile is made from: one entry for each run, and one for each scope."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ostinato._devices.device import Description
+from ostinato._dtypes import Array
+from ostinato._plan.plan import Origin
+from ostinato._runtime.sizing import Sized
+
+Path: TypeAlias = tuple[str, ...]
+Metrics: TypeAlias = Mapping[str, int | float | str]
+
+# A tensor's name, and "sum", "min" or "max".
+Reduction: TypeAlias = tuple[str, str]
+
+
+class Launched(NamedTuple):
+    """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges."""
+
+    sized: Sized
+    stamps: Array
+    kernels: tuple[int, ...] | None
+
+
+class Reading(NamedTuple):
+    reduction: Reduction
+    elements: int
+    value: Array
+
+
+class Called(NamedTuple):
+    origin: Origin
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Entry:
+    """Times are the host's `perf_counter_ns`. `stack` is Python's, if some profile wants it."""
+
+    scopes: Path
+    stack: Path
+    thread: int
+    start: int
+    end: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class RunEntry(Entry):
+    device: Description
+    replayed: bool
+    launched: list[Launched]
+    readings: list[Reading]
+    called: list[Called]
+
+
+@dataclass(slots=True, kw_only=True)
+class ScopeEntry(Entry):
+    metrics: Metrics
+
+
+def intervals(launches: Sequence[Launched]) -> tuple[Array, Array]:
+    """When each kernel began and ended, with a row for each launch of one record.
+
+    Under dependent launch a kernel starts early and waits, so it is taken to begin once those before it have ended.
+    """
+    stamps = np.frombuffer(b"".join([launch.stamps.data for launch in launches]), np.int64).reshape(len(launches), -1)
+    ends = np.maximum.accumulate(stamps[:, 1::2], axis=1)
+    begins = np.minimum(stamps[:, 0::2], ends)
+    np.maximum(begins[:, 1:], ends[:, :-1], out=begins[:, 1:])
+    kernels = launches[0].kernels
+    return (begins, ends) if kernels is None else (begins[:, kernels], ends[:, kernels])

@@ -1,0 +1,97 @@
+"""Finds the tensors that profiles ask about in a run, and a gauge for each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ostinato._dtypes import DType
+from ostinato._ir.dim import evaluate
+from ostinato._library.gauge import TENSOR
+from ostinato._library.library import Library
+from ostinato._plan.plan import Operand, Plan, Stored
+from ostinato._profiler.entries import Reduction
+from ostinato._profiler.twin import Tap
+from ostinato._runtime.formula import Values
+from ostinato._runtime.route import Leg, Route
+from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.shared import Memo
+from ostinato._runtime.sizing import Sized
+
+_RIGS_REMEMBERED = 1024
+
+
+class Gauged(NamedTuple):
+    """A tap, at the sizes of one run."""
+
+    tap: Tap
+    sized: Sized
+    elements: int
+    dtype: DType
+
+
+class Gauges:
+    """Those of one session."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._routes: dict[tuple[DType, str], Route] = {}
+        self._rigs: Memo[tuple[Sized, tuple[Reduction, ...]], tuple[Gauged, ...]] = Memo(_RIGS_REMEMBERED)
+        signature = library.signature
+        self.ends = {each.name for each in signature.inputs + signature.outputs}
+        self._hidden: dict[str, bool] = {}
+
+    def hidden(self, reductions: Collection[Reduction], routes: Collection[Route]) -> frozenset[str]:
+        """The tensors that the model has, but that a Plan must be compiled to store."""
+        for name, _ in reductions:
+            if name not in self._hidden:
+                stored = name in self.ends or all(name in route.tensors for route in routes if route.plan.complete)
+                self._hidden[name] = not stored and self._library.can_keep(name)
+        return frozenset([name for name, _ in reductions if self._hidden[name]])
+
+    def rig(self, plan: Plan, leg: Leg, sized: Sized, reductions: tuple[Reduction, ...]) -> tuple[Gauged, ...]:
+        """In the order of their launches. Inputs and outputs are read at the end of a run's last segment."""
+        if (rig := self._rigs.get((sized, reductions))) is None:
+            found = [
+                gauged
+                for reduction in reductions
+                for after, stored, values in self._sightings(plan, leg, sized, reduction[0])
+                if (gauged := self._gauge(reduction, after, stored, values))
+            ]
+            rig = self._rigs.remember((sized, reductions), tuple(sorted(found, key=lambda each: each.tap.after)))
+        return rig
+
+    def _sightings(self, plan: Plan, leg: Leg, sized: Sized, name: str) -> Iterator[tuple[int, Stored, Values]]:
+        choices = sized.binding.choices
+        if name not in self.ends:
+            for number, choice in enumerate(choices):
+                if name in choice.step.results:
+                    yield number, choice.step.results[name], sized.values
+        elif leg.stop is None and sized is leg.segments[-1] and isinstance(end := end_named(plan, name), Stored):
+            yield len(choices) - 1, end, leg.values
+
+    def _gauge(self, reduction: Reduction, after: int, stored: Stored, values: Values) -> Gauged | None:
+        elements = math.prod(evaluate(size, values) for size in stored.shape)
+        if not elements:
+            return None
+        key = stored.dtype, reduction[1]
+        route = self._routes.get(key) or self._routes.setdefault(key, Route(self._library.gauge(*key)))
+        start = route.start({TENSOR: (elements,)})
+        assert start is not None
+        (sized,) = route.after(start.origin, ()).segments
+        (result,) = route.plan.outputs.values()
+        assert isinstance(result, Stored)
+        return Gauged(Tap(reduction, stored.location, after, route.plan, sized.binding), sized, elements, result.dtype)
+
+
+def end_named(plan: Plan, name: str) -> Operand | None:
+    return plan.outputs.get(name) or plan.inputs.get(name)
+
+
+_gauges: WeakKeyDictionary[Runtime, Gauges] = WeakKeyDictionary()
+
+
+def gauges_of(runtime: Runtime) -> Gauges:
+    return _gauges.get(runtime) or _gauges.setdefault(runtime, Gauges(runtime.library))

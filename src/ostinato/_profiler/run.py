@@ -1,0 +1,108 @@
+"""A run that profiles are watching."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ostinato._plan.plan import HostCall, Stored
+from ostinato._profiler.entries import Called, Launched, Reading, Reduction, RunEntry
+from ostinato._profiler.gauges import Gauged, end_named, gauges_of
+from ostinato._profiler.profiles import Profile, begin_entry, registry
+from ostinato._profiler.twin import Twin, make_twin
+from ostinato._runtime.route import Leg
+from ostinato._runtime.run import Control, Destination, Run
+from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.sizing import Sized
+
+
+class ProfiledRun(Run):
+    """It launches twins. `private` is the session's own profile, which sees no other session's runs."""
+
+    def __init__(self, runtime: Runtime, graph_id: int, control: Control | None, private: Profile | None) -> None:
+        super().__init__(runtime, graph_id, control)
+        self._private = private
+        self._reductions: tuple[Reduction, ...] = ()
+        self._launched: list[Launched] = []
+        self._readings: list[Reading] = []
+        self._called: list[Called] = []
+        self._unread: set[Twin] = set()
+
+    def execute(
+        self, feeds: Mapping[str, Any], names: Sequence[str], destinations: Sequence[Destination] | None = None
+    ) -> list[Any]:
+        audience = registry.begin(self, self._private)
+        try:
+            begun = begin_entry(audience)
+            if wanted := [reduction for phase in audience for reduction in phase.settings.reductions]:
+                self._reductions = tuple(sorted(set(wanted)))
+                self._kept = gauges_of(self._runtime).hidden(self._reductions, self._runtime.routes)
+            outputs = super().execute(feeds, names, destinations)
+            entry = RunEntry(
+                *begun,
+                end=time.perf_counter_ns(),
+                device=self._runtime.place.device.description,
+                replayed=self._graph_id >= 0,
+                launched=self._launched,
+                readings=self._readings,
+                called=self._called,
+            )
+            registry.ring.add(entry, audience, sum([launch.stamps.size for launch in self._launched]))
+            for phase in audience if wanted else ():
+                phase.settings.notice(self._start.route.tensors)
+            return outputs
+        finally:
+            registry.end(self)
+
+    def _follow(self, leg: Leg) -> Leg:
+        earlier = len(self._readings)
+        leg = super()._follow(leg)
+        if leg.stop is not None:
+            # Another Plan will compute the same tensors again.
+            del self._readings[earlier:]
+        elif self._reductions:
+            self._reduce_on_host(leg)
+        return leg
+
+    def _launch(self, leg: Leg, sized: Sized) -> None:
+        arena, binding = self._arena, sized.binding
+        rig: tuple[Gauged, ...] = ()
+        if self._reductions:
+            rig = gauges_of(self._runtime).rig(self._start.route.plan, leg, sized, self._reductions)
+        key = binding, *[(each.tap.reduction, each.tap.binding) for each in rig]
+        twin = arena.bound.get(key) or arena.bound.remember(key, make_twin(arena, binding, [each.tap for each in rig]))
+        assert isinstance(twin, Twin)
+        if twin in self._unread:
+            # A loop has come round, and would overwrite stamps that are still to be read.
+            arena.settle()
+            self._unread.clear()
+        self._unread.add(twin)
+        arena.set_sizes(twin.port, sized)
+        for gauged, (port, _) in zip(rig, twin.taps):
+            arena.set_sizes(port, gauged.sized)
+        arena.launch(twin, self._graph_id)
+        if binding.choices:
+            stamps = arena.read(twin.work.stamps, np.empty(2 * len(twin.work.launches), np.uint64))
+            self._launched.append(Launched(sized, stamps, twin.kernels))
+        for gauged, (_, result) in zip(rig, twin.taps):
+            value = arena.read(result, np.empty(1, gauged.dtype.numpy))
+            self._readings.append(Reading(gauged.tap.reduction, gauged.elements, value))
+
+    def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
+        start = time.perf_counter_ns()
+        results = super()._compute(call, arguments)
+        self._called.append(Called(call.origin, start, time.perf_counter_ns()))
+        return results
+
+    def _reduce_on_host(self, leg: Leg) -> None:
+        """The inputs and outputs that no gauge could read: those on the host, and all if no segment ends the run."""
+        for name, kind in self._reductions:
+            operand = end_named(self._start.route.plan, name)
+            if operand is not None and not (leg.segments and isinstance(operand, Stored)):
+                (array,) = self._gather([operand], leg.values)
+                if isinstance(array, np.ndarray) and array.size and array.dtype != object:
+                    wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+                    self._readings.append(Reading((name, kind), array.size, np.asarray(getattr(wide, kind)())))
