@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
@@ -22,7 +22,10 @@ from ostinato._plan.plan import Example, Plan, Program, Target
 
 @dataclass(eq=False)
 class Collection:
-    """`engine` is the file that the weights are mapped from, where that is a user's file."""
+    """`engine` is the file that the weights are mapped from, where that is a user's file.
+
+    `examples` has what each Plan that was compiled here was compiled for.
+    """
 
     signature: Signature
     target: Target
@@ -31,7 +34,7 @@ class Collection:
     shelf: Shelf
     cache: Cache
     engine: Watched | None = None
-    compiles: int = 0
+    examples: list[Example | None] = field(default_factory=list, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def __post_init__(self) -> None:
@@ -40,6 +43,10 @@ class Collection:
     @property
     def plans(self) -> Sequence[Plan]:
         return self.bundle.plans
+
+    @property
+    def compiles(self) -> int:
+        return len(self.examples)
 
     def weight(self, key: str) -> Array:
         if self.engine:
@@ -58,6 +65,11 @@ class Collection:
                 stored |= build_binaries([each for each in programs if each.key not in stored], self.target, self.cache)
         return [stored[program.key] for program in programs]
 
+    def afresh(self) -> Collection:
+        """With only the Plan that was compiled without an example. What is added to it stays out of the cache."""
+        first = Bundle([self.plans[0]], dict(self.bundle.weights))
+        return replace(self, bundle=first, shelf=Shelf.in_memory(first.weights))
+
     def compile(self, example: Example | None, reason: str) -> Plan:
         if self.source is None:
             raise InvalidArgument(
@@ -67,7 +79,7 @@ class Collection:
         with self._lock:
             compiled = compile_plan(self.source.read(), self.target, self.bundle.weights, example)
             self.bundle.add(self.shelf.store(self.signature, compiled, self.source.finish_reading))
-            self.compiles += 1
+            self.examples.append(example)
             return self.plans[-1]
 
 

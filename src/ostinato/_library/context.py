@@ -25,6 +25,10 @@ class Context:
     outputs: tuple[str, ...]
     metadata: dict[str, str]
 
+    @property
+    def location(self) -> str:
+        return str(self.payload, "utf-8", "surrogateescape")
+
 
 def find_context(data: memoryview) -> Context | None:
     """Of most other models it reads only the outermost fields. It leaves damage for the model reader to report."""

@@ -16,7 +16,7 @@ from ostinato._library.library import Signature
 from ostinato._library.shelf import Shelf
 from ostinato._library.signature import fixed, signature_from_blob
 from ostinato._library.source import ModelFiles, parse
-from ostinato._model.files import naming
+from ostinato._model.files import OpenFile, naming
 from ostinato._model.model import Model
 from ostinato._plan.bundle import Bundle, programs, weight_keys, within
 from ostinato._plan.cache import Cache
@@ -38,7 +38,14 @@ def open_engine(context: Context, files: ModelFiles, device: Device[Any, Any, An
             bundle = Bundle.from_blobs(within(blobs, str(target)))
             _require_complete(bundle)
     source = _KeptSource(files.name, kept, watched) if (kept := within(blobs, "source")) else None
-    return Collection(signature, target, bundle, source, Shelf(Cache(None), ""), cache, watched)
+    return Collection(signature, target, bundle, source, Shelf.in_memory(bundle.weights), cache, watched)
+
+
+def engine_file(context: Context, files: ModelFiles) -> OpenFile:
+    try:
+        return files.folder.open(context.location, "the engine file")
+    except NoSuchFile as error:
+        raise InvalidGraph(f"{error} Copy it along with the model.") from None
 
 
 def _contents(context: Context, files: ModelFiles) -> tuple[Blobs, Watched | None]:
@@ -48,10 +55,7 @@ def _contents(context: Context, files: ModelFiles) -> tuple[Blobs, Watched | Non
         watched = Watched(files.file, lambda _: checksum_of(data), stated_checksum(data)) if files.file else None
         blobs = unpack(data)
     else:
-        try:
-            file = files.folder.open(str(context.payload, "utf-8", "surrogateescape"), "the engine file")
-        except NoSuchFile as error:
-            raise InvalidGraph(f"{error} Copy it along with the model.") from None
+        file = engine_file(context, files)
         data = file.data
         watched = Watched(file, checksum_of, stated_checksum(data))
         with naming(f"its engine file {file.path}"):
@@ -77,7 +81,7 @@ def _choose(targets: tuple[Target, ...], device: Device[Any, Any, Any]) -> Targe
     if not usable:
         raise WrongHardware(
             f"it is an engine for {', '.join(map(str, targets))}, which cannot run on this session's {own}. "
-            f"Compile the model again with --target {own}, or choose another provider."
+            f"Compile the model again with --target {replace(own, features=())} and this session's provider options."
         )
     return max(usable, key=lambda target: (target.architecture == own.architecture, len(target.features)))
 

@@ -8,16 +8,15 @@ from typing import Any
 
 from ostinato._devices.device import Device
 from ostinato._library.collection import Collection
-from ostinato._library.context import find_context
 from ostinato._library.engine import open_engine
 from ostinato._library.fingerprints import toolchain
 from ostinato._library.library import Library
 from ostinato._library.shelf import Shelf
 from ostinato._library.signature import signature_of
 from ostinato._library.source import ModelFiles
-from ostinato._model.files import naming
 from ostinato._plan.bundle import Bundle
 from ostinato._plan.cache import Cache, key_of
+from ostinato._plan.plan import Target
 
 
 def open_library(
@@ -26,13 +25,14 @@ def open_library(
     """`dimensions` gives sizes to free dimensions. `folder` has the files that a model given as bytes refers to."""
     cache = Cache.of_user()
     files = ModelFiles(source, dimensions, cache, folder)
-    with naming(files.name):
-        context = find_context(files.data)
-    if context:
+    if context := files.context():
         return open_engine(context, files, device, cache)
+    return open_for_target(files, device.description.target, cache)
 
-    target = device.description.target
-    shelf = Shelf(cache, key_of("plans", files.identify(), target, toolchain(target.device)))
+
+def open_for_target(files: ModelFiles, target: Target, cache: Cache) -> Collection:
+    """With the Plans that the cache has, or else with one that is compiled without an example."""
+    shelf = Shelf(cache, key_of("plans", files.identity, target, toolchain(target.device)))
     if stored := shelf.load():
         signature, bundle = stored
         files.finish_reading()

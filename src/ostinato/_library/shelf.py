@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ostinato._errors import InvalidGraph
@@ -20,6 +20,13 @@ class Shelf:
         self._cache, self._key = cache, key
         self._length = 0
         self._stored_weights: set[str] = set()
+
+    @staticmethod
+    def in_memory(weights: Iterable[str]) -> Shelf:
+        """Stores nothing, and takes these weights to be at hand already."""
+        shelf = Shelf(Cache(None), "")
+        shelf._stored_weights.update(weights)
+        return shelf
 
     def load(self) -> tuple[Signature, Bundle] | None:
         """The chain ends at an entry that is missing or damaged, or whose weights another process has replaced."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from ostinato._library.context import refuse_contexts
+from ostinato._library.context import Context, find_context, refuse_contexts
 from ostinato._library.fingerprints import Watched, digest, digested
 from ostinato._library.signature import fixed
 from ostinato._model.files import IN_MEMORY, Folder, naming, open_file
@@ -42,7 +43,12 @@ class ModelFiles:
     def data(self) -> memoryview:
         return self.file.data if self.file else self._bytes
 
-    def identify(self) -> str:
+    def context(self) -> Context | None:
+        with naming(self.name):
+            return find_context(self.data)
+
+    @cached_property
+    def identity(self) -> str:
         """A key for all the contents. The cache remembers which files a model names, to save parsing it."""
         self._main = digested(self.file, self._cache) if self.file else None
         main = self._main.fingerprint if self._main else digest(self._bytes)

@@ -1,0 +1,103 @@
+"""Builds a precompiled engine, and writes it with its EPContext model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+from ostinato._errors import Fail, InvalidArgument
+from ostinato._library.collection import Collection
+from ostinato._library.context import COMPATIBILITY, SOURCE, partition_name
+from ostinato._library.context_writer import context_model
+from ostinato._library.library import Signature
+from ostinato._library.opening import open_for_target
+from ostinato._library.signature import signature_to_blob
+from ostinato._library.source import ModelFiles
+from ostinato._plan.atomic import write_atomically
+from ostinato._plan.bundle import Bundle, programs, under, weight_keys
+from ostinato._plan.cache import Cache
+from ostinato._plan.codec import encode
+from ostinato._plan.container import FORMAT_VERSION, pack, stated_checksum, to_json
+from ostinato._plan.plan import Example, Target
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`providers` gives the name of each target's provider."""
+
+    signature: Signature
+    providers: Mapping[Target, str]
+    container: Sequence[memoryview]
+    origin: str
+
+    def model(self, location: str | None) -> list[memoryview]:
+        """The EPContext model, with the container inside it or at a location relative to it."""
+        attributes: dict[str, int | str] = {
+            "embed_mode": int(location is None),
+            "main_context": 1,
+            "partition_name": partition_name(stated_checksum(self.container[0])),
+            "hardware_architecture": ",".join(map(str, self.providers)),
+            "ep_sdk_version": _release(),
+            "onnx_model_filename": self.origin,
+        }
+        compatibility = {COMPATIBILITY + name: self._compatibility(name) for name in self.providers.values()}
+        signature = replace(self.signature, metadata={**self.signature.metadata, **compatibility})
+        return context_model(signature, attributes, [memoryview(os.fsencode(location))] if location else self.container)
+
+    def write(self, model: Path, container: Path | None) -> None:
+        """The model comes last, and names its container's checksum, so half of a replacement is refused."""
+        parts = self.model(container.name if container else None)
+        try:
+            if container:
+                write_atomically(container, self.container, durable=True)
+            write_atomically(model, parts, durable=True)
+        except OSError as error:
+            raise Fail(f"cannot write the engine {model}: {error.strerror}.") from None
+
+    def _compatibility(self, provider: str) -> str:
+        targets = [str(target) for target, name in self.providers.items() if name == provider]
+        return str(to_json({"format": FORMAT_VERSION, "targets": targets}), "ascii")
+
+
+def build_engine(
+    files: ModelFiles, providers: Mapping[Target, str], examples: Sequence[Example], keeps_source: bool, cache: Cache
+) -> Engine:
+    blobs = {"targets": to_json(encode(tuple(providers)))}
+    for target in providers:
+        library = open_for_target(files, target, cache).afresh()
+        for example in examples:
+            library.compile(example, "")
+        if not keeps_source and not any(plan.complete for plan in library.plans):
+            raise InvalidArgument(
+                f"{files.name} does not declare enough of its inputs to be compiled without an example. "
+                "Give one (--shape or --inputs), or keep the source (--keep-source)."
+            )
+        blobs |= under(str(target), _built(library).blobs())
+    blobs["signature"] = signature_to_blob(library.signature)
+    container = pack({**blobs, **under("source", files.blobs() if keeps_source else {})})
+    files.finish_reading()
+    return Engine(library.signature, providers, container, files.file.path.name if files.file else "")
+
+
+def container_path(model: Path, providers: Sequence[str]) -> Path:
+    """`model_ctx.onnx` has its engine in `model_<provider>.bin`."""
+    provider = providers[0] if len(set(providers)) == 1 else SOURCE
+    return model.with_name(f"{model.stem.removesuffix('_ctx')}_{provider}.bin")
+
+
+def _built(library: Collection) -> Bundle:
+    """With every variant's binary, and only the weights that are used."""
+    plans = list(library.plans)
+    every = programs(plans)
+    binaries = dict(zip((program.key for program in every), library.binaries(every)))
+    return Bundle(plans, {key: library.weight(key) for key in weight_keys(tuple(plans))}, binaries)
+
+
+def _release() -> str:
+    try:
+        return metadata.version("ostinato")
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,1 @@
+"""Batch inference on Ray Data, and a Ray Serve deployment."""
