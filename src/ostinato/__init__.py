@@ -1,6 +1,8 @@
 """An ONNX runtime that compiles a model once, records its kernel launches and replays them."""
 
-from ostinato import profiler
+import importlib as _importlib
+import typing as _typing
+
 from ostinato._api.binding import IOBinding
 from ostinato._api.environment import (
     disable_telemetry_events,
@@ -13,12 +15,10 @@ from ostinato._api.environment import (
     set_seed,
 )
 from ostinato._api.metadata import ModelMetadata, NodeArg
-from ostinato._api.model_compiler import ModelCompiler, OrtCompileApiFlags
 from ostinato._api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from ostinato._api.providers import get_all_providers, get_available_providers, get_device
 from ostinato._api.session import InferenceSession
 from ostinato._api.value import OrtValue
-from ostinato._compat import install
 from ostinato._errors import (
     EPFail,
     Fail,
@@ -30,6 +30,22 @@ from ostinato._errors import (
     OstinatoError,
     RuntimeException,
 )
+
+if _typing.TYPE_CHECKING:
+    from ostinato import profiler
+    from ostinato._api.model_compiler import ModelCompiler, OrtCompileApiFlags
+    from ostinato._compat import install
+else:
+
+    def __getattr__(name):
+        """Imports what most programs never use when one does."""
+        if name == "profiler":
+            return _importlib.import_module("ostinato.profiler")
+        if name in ("ModelCompiler", "OrtCompileApiFlags", "install"):
+            home = "_compat" if name == "install" else "_api.model_compiler"
+            return getattr(_importlib.import_module(f"ostinato.{home}"), name)
+        raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
+
 
 __version__ = get_version_string()
 

@@ -7,12 +7,13 @@ import operator
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ostinato import _profiler
 from ostinato._api import background, environment
 from ostinato._api.binding import IOBinding
 from ostinato._api.metadata import ModelMetadata, NodeArg, model_metadata, node_arg
@@ -22,12 +23,13 @@ from ostinato._api.providers import PROVIDERS, requests_from
 from ostinato._api.value import OrtValue, content, numeric_type
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
-from ostinato._profiler.profiles import registry
-from ostinato._profiler.run import ProfiledRun
-from ostinato._profiler.session import SessionProfile
 from ostinato._runtime.run import Destination, Run
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.tensor import resized
+
+if TYPE_CHECKING:
+    from ostinato._profiler.run import ProfiledRun
+    from ostinato._profiler.session import SessionProfile
 
 _DEFAULT_MAX_RECORDS = "64"
 
@@ -184,9 +186,7 @@ class InferenceSession:
     def _open(self, writes_context: bool = False) -> None:
         max_records = self._sess_options._entries.get("ostinato.max_records", _DEFAULT_MAX_RECORDS)
         limit = integer("ostinato.max_records", max_records, least=1)
-        profile = (
-            SessionProfile(self._sess_options.profile_file_prefix) if self._sess_options.enable_profiling else None
-        )
+        profile = _session_profile(self._sess_options)
         provider, library = open_model(self._source, self._sess_options, self._requests, writes_context)
         self._runtime = Runtime(library, provider.device, limit, environment.seed)
         self._captures = provider.captures
@@ -214,8 +214,8 @@ class InferenceSession:
             feeds = {name: content(value) for name, value in feeds.items()}
         graph_id = 0 if options is None else _graph_id(options._entries.get("gpu_graph_id", "0"))
         graph_id = graph_id if self._captures else -1
-        if registry.audience or self._profile:
-            run: Run = ProfiledRun(self._runtime, graph_id, options, self._profile)
+        if _profiler.is_on or self._profile:
+            run: Run = _profiled_run()(self._runtime, graph_id, options, self._profile)
         else:
             run = Run(self._runtime, graph_id, options)
         return run.execute(feeds, names or self._output_names, destinations)
@@ -226,6 +226,21 @@ class InferenceSession:
         if not self._known_outputs.issuperset(names):
             unknown = next(name for name in names if name not in self._known_outputs)
             raise InvalidArgument(f"the model has no output {unknown!r}. Its outputs are {self._output_names}.")
+
+
+def _session_profile(options: SessionOptions) -> SessionProfile | None:
+    if not options.enable_profiling:
+        return None
+    from ostinato._profiler.session import SessionProfile
+
+    return SessionProfile(options.profile_file_prefix)
+
+
+@cache
+def _profiled_run() -> type[ProfiledRun]:
+    from ostinato._profiler.run import ProfiledRun
+
+    return ProfiledRun
 
 
 @lru_cache(maxsize=256)

@@ -135,9 +135,9 @@ class Run:
         return tuple(learned)
 
     def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
-        from ostinato import _host
+        from ostinato._host import call as compute
 
-        return _host.call(call.function, arguments, call.attributes)
+        return compute(call.function, arguments, call.attributes)
 
     def _gather(self, operands: Sequence[Operand | None], values: Values) -> list[Any]:
         """Values on the host. The device is waited for only if it has one of them."""
