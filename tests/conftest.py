@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -35,3 +36,17 @@ def cuda():
 @pytest.fixture(scope="session")
 def webgpu():
     return require("webgpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, with WebGPU. Playwright runs an event loop meanwhile, so it lasts for one module only."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=path, args=["--enable-unsafe-webgpu", "--disable-quic"])
+        yield launched
+        launched.close()
