@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.constraints import require, require_same
-from ostinato._ir.dim import Dim, Shape
+from ostinato._ir.dim import Dim, Shape, maximum
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, elementwise, tabulate
 
@@ -134,6 +134,17 @@ def along(x: Tensor, axis: int, size: Dim, source: Callable[[Dim], Dim]) -> Tens
     return tabulate(
         x.dtype, replaced(x.shape, axis, size), lambda *index: x[replaced(index, axis, source(index[axis]))]
     )
+
+
+def moved_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != x.axis(source)]
+    order.insert(x.axis(destination), x.axis(source))
+    return x.transpose(order)
+
+
+def require_elements(x: Tensor, reads: Dim, name: str = "the input") -> None:
+    """For a tensor that is read at clamped places, which an empty one does not have."""
+    require(maximum(x.size - 1, -reads), f"{name} is empty, so there is nothing to sample")
 
 
 def per_channel(values: Tensor, x: Tensor, name: str) -> Tensor:

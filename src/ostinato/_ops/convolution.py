@@ -6,14 +6,30 @@ from collections.abc import Sequence
 
 from ostinato._dtypes import DType
 from ostinato._ir.constraints import fix, require_same
-from ostinato._ir.dim import Dim, ceil_divide, less_than, maximum, minimum, product
+from ostinato._ir.dim import Dim, Shape, ceil_divide, less_than, maximum, minimum, product
 from ostinato._ir.index import ravel, unravel
+from ostinato._ir.known import dims_of
+from ostinato._ir.operators import Op
 from ostinato._ir.primitives import convolution
-from ostinato._ir.scalar import Expr, within
-from ostinato._ir.tensor import Tensor, tabulate
-from ostinato._ops.common import as_shape, common_type, counted, divided, per_channel, positive, shape_of
+from ostinato._ir.scalar import Expr, inside_of, within
+from ostinato._ir.tensor import Tensor, fold, full, tabulate
+from ostinato._ops.activations import swish
+from ostinato._ops.common import (
+    as_shape,
+    common_type,
+    counted,
+    divided,
+    one_of,
+    per_channel,
+    positive,
+    require_elements,
+    require_shape,
+    shape_of,
+)
 from ostinato._ops.registry import lowers
-from ostinato._ops.windows import Slide, padded_slides, slides, with_padding
+from ostinato._ops.sampling import linear_taps, sampled
+from ostinato._ops.slicing import concat, narrowed
+from ostinato._ops.windows import Slide, covered, padded_slides, slides, with_padding
 
 
 def convolve(x: Tensor, filters: Tensor, window: Sequence[Slide], groups: int, dtype: DType | None = None) -> Tensor:
@@ -78,14 +94,16 @@ def conv_transpose(
     window = padded_slides(x.shape[2:], kernel_of(x, filters, kernel_shape), strides, dilations, pads, auto_pad)
     rank = len(window)
     extras = counted("output_padding", output_padding or [0] * rank, rank)
-    uncropped = [(slide.size - 1) * slide.stride + slide.reach + extra for slide, extra in zip(window, extras)]
+    uncropped = [slide.spread + extra for slide, extra in zip(window, extras)]
     sizes: Sequence[Dim] = [size - slide.before - slide.after for slide, size in zip(window, uncropped)]
     if output_shape:
         sizes = counted("output_shape", output_shape[-rank:], rank)
     elif auto_pad.startswith("SAME"):
         sizes = [minimum(slide.size * slide.stride, size) for slide, size in zip(window, uncropped)]
     if output_shape or auto_pad.startswith("SAME"):
-        window = [with_padding(s, maximum(full - size, 0), auto_pad) for s, full, size in zip(window, uncropped, sizes)]
+        window = [
+            with_padding(s, maximum(whole - size, 0), auto_pad) for s, whole, size in zip(window, uncropped, sizes)
+        ]
     return with_bias(_by_phases(x, filters, window, as_shape(sizes), positive("group", group)), bias)
 
 
@@ -129,3 +147,96 @@ def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Seque
         return phases[(n, ravel((group, *phase, feature), layout), *step)]
 
     return tabulate(x.dtype, (x.shape[0], groups * features, *sizes), interleaved)
+
+
+@lowers("CausalConvWithState")
+def causal_conv(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    (batch, channels, length), (taps,) = shape_of(x, 3, "the input"), kernel_of(x, filters)
+    remembered = (positive("the kernel's size", taps) - 1) * positive("dilation", dilation)
+    past = full(x.dtype, (batch, channels, remembered), 0) if past is None else past
+    require_shape(past, (batch, channels, remembered), "past_state")
+    require_shape(filters, (channels, 1, taps), "the weight")
+    history = concat(past, x, axis=2)
+
+    def term(index: Shape, tap: Shape) -> Expr:
+        n, channel, time = index
+        return history[n, channel, time + tap[0] * dilation] * filters[channel, 0, tap[0]]
+
+    y = with_bias(fold(Op.ADD, common_type(x, filters).compute, x.shape, [taps], term).stored_as(x.dtype), bias)
+    y = y if one_of("activation", activation, "none", "silu", "swish") == "none" else swish(y)
+    return y, narrowed(history, 2, length, remembered)
+
+
+@lowers("DeformConv")
+def deformable_conv(
+    x: Tensor,
+    filters: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    """Samples what each tap sees into channels of its own, which leaves a convolution with a kernel of one."""
+    kernel = kernel_of(x, filters, kernel_shape)
+    window = slides(x.shape[2:], kernel, strides, dilations, pads)
+    (batch, channels), stops, taps, rank = x.shape[:2], [slide.stops for slide in window], product(kernel), len(kernel)
+    sharing = divided(channels, positive("offset_group", offset_group), "the number of channels")
+    require_shape(offsets, (batch, offset_group * taps * rank, *stops), "offset")
+    require_elements(x, batch * channels)
+    if mask is not None:
+        require_shape(mask, (batch, offset_group * taps, *stops), "mask")
+
+    def seen(n: Dim, row: Dim, *stop: Dim) -> Expr:
+        channel, tap = unravel(row, (channels, taps))
+        field = channel // sharing * taps + tap
+        places, _ = covered(window, stop, unravel(tap, kernel))
+        moved = [offsets[(n, field * rank + axis, *stop)] + place for axis, place in enumerate(places)]
+        value = sampled(x, (n, channel), [linear_taps(place) for place in moved])
+        return value if mask is None else value * mask[(n, field, *stop)]
+
+    columns = tabulate(common_type(x, filters, offsets, mask), (batch, channels * taps, *stops), seen)
+    return conv(columns, filters.reshape((filters.shape[0], filters.shape[1] * taps, *[1] * rank)), bias, group=group)
+
+
+@lowers("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    (batch, rows, blocks), image, kernel = (
+        shape_of(x, 3, "the input"),
+        as_shape(dims_of(image_shape)),
+        dims_of(block_shape),
+    )
+    window = slides(image, kernel, strides, dilations, pads)
+    stops = [slide.stops for slide in window]
+    require_same(blocks, product(stops), "the numbers of blocks in the input and in the image")
+
+    def term(index: Shape, tap: Shape) -> Expr:
+        starts = [place - slide.source(0, i) for slide, place, i in zip(window, index[2:], tap)]
+        stop = [start // slide.stride for slide, start in zip(window, starts)]
+        exact = [-(start % slide.stride) for slide, start in zip(window, starts)]
+        value = x[index[0], index[1] * product(kernel) + ravel(tap, kernel), ravel(stop, stops)]
+        return within([*exact, *inside_of(stop, stops)], value, 0)
+
+    shape = (batch, divided(rows, product(kernel), "the number of rows"), *image)
+    return fold(Op.ADD, x.dtype.compute, shape, kernel, term).stored_as(x.dtype)

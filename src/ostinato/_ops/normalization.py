@@ -97,7 +97,7 @@ def batch_normalization(
 
 @lowers("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    mean, variance = moments(x, axes)
+    mean, variance = moments(x, axes or range(x.rank))
     return ((widened(x) - mean) / (sqrt(variance) + epsilon)).stored_as(x.dtype)
 
 

@@ -13,15 +13,16 @@ import numpy as np
 
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.arithmetic import ceil, clamp, floor, greater, lesser, round_even, where
+from ostinato._ir.arithmetic import ceil, clamp, floor, lesser, round_even, where
 from ostinato._ir.constraints import decide, require
 from ostinato._ir.dim import Dim, Shape, at_most, ceil_divide, maximum, product
 from ostinato._ir.known import dims_of, floats_of
 from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr, position, scalar, within
+from ostinato._ir.scalar import Expr, scalar, within
 from ostinato._ir.tensor import Tensor, fold, tabulate
 from ostinato._ops.common import along, as_shape, chosen, counted, distinct_axes, one_of, replaced, require_shape
 from ostinato._ops.registry import lowers
+from ostinato._ops.sampling import clamped, cubic_weight, linear_weight
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _TRANSFORMS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", "tf_crop_and_resize")
@@ -58,32 +59,18 @@ class _Stretch:
         """Where in the input an output place lies. In float32, so that ties fall as they do in onnxruntime."""
         place, old, new = _float(i), _float(self.old), _float(self.new)
         centred = (place + 0.5) / self.scale - 0.5
-        unrounded = new if self.over == self.new and self.under == self.old else old * self.scale
         if self.region:
             start, end = self.region
-            spread = start * (old - 1) + place * (end - start) * (old - 1) / (unrounded - 1)
+            spread = start * (old - 1) + place * (end - start) * (old - 1) / (new - 1)
             return within([self.new - 2], spread, 0.5 * (start + end) * (old - 1))
         return {
             "half_pixel": centred,
             "pytorch_half_pixel": within([self.new - 2], centred, 0),
-            "half_pixel_symmetric": 0.5 * old * (1 - new / unrounded) + centred,
+            "half_pixel_symmetric": 0.5 * old * (1 - new / (old * self.scale)) + centred,
             "asymmetric": place / self.scale,
-            "align_corners": within([self.new - 2], place * (old - 1) / (unrounded - 1), 0),
+            "align_corners": within([self.new - 2], place * (old - 1) / (new - 1), 0),
             "tf_half_pixel_for_nn": (place + 0.5) / self.scale,
         }[self.transform]
-
-    def clamped(self, place: Expr) -> Dim:
-        return position(clamp(place, 0, self.old - 1).astype(DType.int32), self.old)
-
-
-def cubic_weight(distance: Expr, a: float = -0.75) -> Expr:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return where(distance <= 1, near, where(distance < 2, far, 0))
-
-
-def linear_weight(distance: Expr) -> Expr:
-    return greater(1 - distance, 0)
 
 
 @lowers("Resize", since=11)
@@ -192,7 +179,7 @@ def _nearest(rounding: str, x: Tensor, stretch: _Stretch) -> Tensor:
     if repeats and stretch.transform in (*_CENTRED, "asymmetric") and (factor := stretch.whole_factor):
         return along(x, stretch.axis, stretch.new, lambda i: i // factor)
     sources = tabulate(DType.float32, [stretch.new], lambda i: to_whole(stretch.source(i)))
-    return along(x, stretch.axis, stretch.new, lambda i: stretch.clamped(sources[i]))
+    return along(x, stretch.axis, stretch.new, lambda i: clamped(sources[i], stretch.old))
 
 
 @dataclass(frozen=True)
@@ -224,7 +211,7 @@ class _Filter:
         shape = replaced(x.shape, axis, stretch.new)
 
         def term(index: Shape, tap: Shape) -> Expr:
-            value = x[replaced(index, axis, stretch.clamped(first[index[axis]] + tap[0]))]
+            value = x[replaced(index, axis, clamped(first[index[axis]] + tap[0], stretch.old))]
             return value * weights[index[axis], tap[0]].astype(x.dtype)
 
         if self.antialias:

@@ -35,6 +35,11 @@ class Slide:
         # A window may hang over the end, but may not start in the padding there.
         return minimum(ceil_divide(room, self.stride) + 1, ceil_divide(self.before + self.size, self.stride))
 
+    @property
+    def spread(self) -> Dim:
+        """The other way round: how much a window covers if it stops `size` times."""
+        return (self.size - 1) * self.stride + self.reach
+
     def source(self, stop: Dim, tap: Dim) -> Dim:
         return stop * self.stride + tap * self.dilation - self.before
 

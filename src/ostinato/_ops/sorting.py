@@ -1,0 +1,108 @@
+"""TopK, by a merge sort in which each element finds its own place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ostinato._dtypes import DType
+from ostinato._ir.arithmetic import is_nan, where
+from ostinato._ir.constraints import require
+from ostinato._ir.dim import MAX_SIZE, Dim, Shape, always, at_most, bounds, ceil_divide, less_than, minimum, same
+from ostinato._ir.known import dim_of
+from ostinato._ir.operators import Op
+from ostinato._ir.primitives import scatter
+from ostinato._ir.scalar import Expr, Mask, holds, position, scalar, within
+from ostinato._ir.tensor import Tensor, fold, full, tabulate
+from ostinato._ops.common import moved_axis
+from ostinato._ops.registry import lowers
+
+# How many runs each round merges into one. A last round merges all that are left, so four serve any length.
+_FANS = (32, 32, 16)
+
+
+@lowers("TopK")
+def top_k(x: Tensor, *, k: Dim, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
+    axis = x.axis(axis)
+    require(minimum(k, at_most(k, x.shape[axis])), "k is ", k, ", but must be from 0 to ", x.shape[axis])
+    rows = moved_axis(x, axis, -1)
+    order = sorted_order(rows, k, descending=bool(largest))
+    return moved_axis(_picked(rows, order), -1, axis), moved_axis(order, -1, axis).astype(DType.int64)
+
+
+@lowers("TopK", since=10)
+def top_k_by_input(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    return top_k(x, k=dim_of(k), axis=axis, largest=largest)
+
+
+def sorted_order(x: Tensor, count: Dim, *, descending: bool) -> Tensor:
+    """The int32 places along the last axis of the first `count` elements in stable order. NaN is the greatest."""
+    *batch, size = x.shape
+    singles = tabulate(DType.int32, (*batch, size, 1), lambda *index: scalar(index[-2], DType.int32))
+    runs = _Runs(x, count, descending, singles, 1)
+    for fan in _FANS:
+        if not always(at_most(runs.number, fan)):
+            runs = runs.merged(fan)
+    order = runs.merged(None).order
+    return tabulate(DType.int32, (*batch, count), lambda *index: order[(*index[:-1], 0, index[-1])])
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """`order[..., run, slot]` sorts each stretch of `span` elements, as far as its first `kept`."""
+
+    x: Tensor
+    kept: Dim
+    descending: bool
+    order: Tensor
+    span: int
+
+    @property
+    def number(self) -> Dim:
+        return self.order.shape[-2]
+
+    def length(self, run: Dim) -> Dim:
+        return minimum(self.x.shape[-1] - run * self.span, self.order.shape[-1])
+
+    def merged(self, fan: int | None) -> _Runs:
+        """Merges each `fan` neighbours, or all."""
+        *batch, size = self.x.shape
+        keys = _picked(self.x, self.order)
+
+        def ahead(index: Shape, offset: Shape) -> Expr:
+            run, slot = index[-2:]
+            other = (run // fan * fan if fan else 0) + offset[0]
+            count = where(holds([same(other, run)]), slot, self._count_ahead(keys, index, other))
+            return within([less_than(other, self.number)], count, 0)
+
+        ranks = fold(Op.ADD, DType.int32, keys.shape, [minimum(fan, self.number) if fan else self.number], ahead)
+        number, span = (ceil_divide(self.number, fan), self.span * fan) if fan else (1, MAX_SIZE)
+        width = minimum(span, self.kept) if fan else self.kept
+
+        def move(*point: Dim) -> tuple[Shape, Expr, Mask]:
+            run, slot = point[-2:]
+            rank = position(ranks[point], size)
+            mask = (less_than(slot, self.length(run)), less_than(rank, width))
+            return (*point[:-2], run // fan if fan else 0, rank), self.order[point], mask
+
+        order = scatter(full(DType.int32, (*batch, number, width), 0), keys.shape, move)
+        return _Runs(self.x, self.kept, self.descending, order, span)
+
+    def _count_ahead(self, keys: Tensor, index: Shape, other: Dim) -> Expr:
+        """A binary search for how many of another run come before an element. An earlier run wins a tie."""
+        key, width, wins_ties = keys[index], keys.shape[-1], holds([less_than(other, index[-2])])
+        count = scalar(0, DType.int32)
+        for bit in reversed(range(min(bounds(width)[1], self.span).bit_length())):
+            more = count + (1 << bit)
+            rival = keys[(*index[:-2], other, position(more - 1, width))]
+            before = where(wins_ties, ~self._precedes(key, rival), self._precedes(rival, key))
+            count = where((more <= self.length(other)) & before, more, count)
+        return count
+
+    def _precedes(self, a: Expr, b: Expr) -> Expr:
+        low, high = (b, a) if self.descending else (a, b)
+        return ~(is_nan(low) | (high <= low)) if a.dtype.is_float else low < high
+
+
+def _picked(x: Tensor, order: Tensor) -> Tensor:
+    batch = x.rank - 1
+    return tabulate(x.dtype, order.shape, lambda *index: x[(*index[:batch], position(order[index], x.shape[-1]))])
