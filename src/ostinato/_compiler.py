@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 
 from ostinato._codegen.generator import generator_for
 from ostinato._dtypes import Array
 from ostinato._ir.graph import Kind
 from ostinato._ir.index import symbols
+from ostinato._locks import new_lock
 from ostinato._model.model import ContainerType, Model
 from ostinato._ops.lowering import Lowered, lower_model
 from ostinato._passes.blocks import Blocks, Place
-from ostinato._passes.layout import Placement
 from ostinato._plan.plan import Block, Check, Example, Fetch, Held, Instruction, Operand, Plan, Stored, Target
 
 # Compiling is bound by the interpreter, so threads gain nothing by doing it at once, and terms keep one order.
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def compile_model(
@@ -27,18 +26,15 @@ def compile_model(
         lowered = lower_model(model, example)
         graph = lowered.graph
         blocks = Blocks(generator_for(target), weights)
-        slots = blocks.segments.slots
         arguments = [blocks.place_for(value) for value in graph.parameters]
         results = {value: blocks.place_for(value) for value in graph.results}
-        for role, places in (("input", arguments), ("output", results.values())):
-            for place in places:
-                if isinstance(place, Placement):
-                    slots.own(place.buffer.position, role)  # type: ignore[arg-type]
+        blocks.reserve(arguments, "input")
+        blocks.reserve([results[value] for value in graph.results[: len(lowered.outputs)]], "output")
         body = blocks.build(graph, arguments, [results[value] for value in graph.results])
         inputs = {name: _input(kind, place, blocks) for (name, kind), place in zip(lowered.inputs.items(), arguments)}
         outputs = {name: blocks.operand(value, results[value]) for name, value in zip(lowered.outputs, graph.results)}
         body = tuple(_fetching_inputs(body, lowered, inputs))
-        return Plan(target, inputs, outputs, slots.table(), body, complete=bool(graph.results))
+        return Plan(target, inputs, outputs, blocks.segments.slots.table(), body, complete=bool(graph.results))
 
 
 def _input(kind: Kind, place: Place, blocks: Blocks) -> Operand:

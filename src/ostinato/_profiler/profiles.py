@@ -16,12 +16,12 @@ from typing import Any
 
 from ostinato import _profiler
 from ostinato._errors import Fail, InvalidArgument
+from ostinato._locks import new_lock
 from ostinato._plan.atomic import write_atomically
 from ostinato._profiler.hatchet import hatchet
 from ostinato._profiler.phase import Phase, Settings
 from ostinato._profiler.ring import Ring
 from ostinato._profiler.trace import Tracer
-from ostinato._runtime.shared import new_lock
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

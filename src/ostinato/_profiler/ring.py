@@ -6,9 +6,9 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from ostinato._locks import new_lock
 from ostinato._profiler.entries import Entry
 from ostinato._profiler.phase import Phase
-from ostinato._runtime.shared import new_lock
 
 # An entry takes about as much memory as this many stamps.
 _ENTRY_WEIGHT = 128

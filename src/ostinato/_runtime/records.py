@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ostinato._runtime.shared import new_lock
+from ostinato._locks import new_lock
 
 if TYPE_CHECKING:
     from ostinato._runtime.arena import Bound

@@ -5,8 +5,8 @@ from typing import Any
 
 from ostinato._devices.device import Device
 from ostinato._library.library import Library
+from ostinato._locks import new_lock
 from ostinato._plan.plan import Program
-from ostinato._runtime.shared import new_lock
 
 
 class Resident:

@@ -9,13 +9,14 @@ import numpy as np
 
 from ostinato._devices.device import Device
 from ostinato._library.library import Library
+from ostinato._locks import new_lock
 from ostinato._plan.plan import Example, HostCall, instructions
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.feeds import Inputs
 from ostinato._runtime.records import Records
 from ostinato._runtime.resident import Resident
 from ostinato._runtime.route import Route, Shapes, Start
-from ostinato._runtime.shared import Memo, new_lock
+from ostinato._runtime.shared import Memo
 from ostinato._runtime.tensor import Place
 
 _SHAPES_REMEMBERED = 2048

@@ -1,14 +1,9 @@
 """State that the threads of a session share."""
 
-import os
-import threading
-import weakref
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Memo(dict[Key, Value]):
@@ -22,19 +17,3 @@ class Memo(dict[Key, Value]):
         if len(self) >= self._limit:
             self.clear()
         return self.setdefault(key, value)
-
-
-def new_lock() -> "threading.RLock":
-    """A lock that a forked child finds open, whichever thread held it."""
-    lock = threading.RLock()
-    _locks.add(lock)
-    return lock
-
-
-def _open_locks() -> None:
-    for lock in _locks:
-        lock._at_fork_reinit()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open_locks)

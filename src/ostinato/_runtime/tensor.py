@@ -11,8 +11,8 @@ import numpy as np
 
 from ostinato._devices.device import Device, Queue
 from ostinato._dtypes import Array
+from ostinato._locks import new_lock
 from ostinato._plan.plan import Slot
-from ostinato._runtime.shared import new_lock
 
 
 class Place:
