@@ -163,7 +163,7 @@ def _scale(x: Expr, exponent: Expr) -> Expr:
 def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     """A float near 1, and the int32 power of two that scales it to exp(x)."""
     exponent = round_even(x * math.log2(math.e))
-    rest = x - exponent * _LOG_TWO[0] - exponent * _LOG_TWO[1]
+    rest = x + exponent * -_LOG_TWO[0] + exponent * -_LOG_TWO[1]
     series = _polynomial(rest, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559))
     return series, exponent.astype(DType.int32)
 

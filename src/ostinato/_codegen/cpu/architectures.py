@@ -1,0 +1,40 @@
+"""The processors that code is made for, as lowering and LLVM each know them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from ostinato._codegen.cpu.loops import Machine
+from ostinato._plan.plan import Target
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    processor: str
+    machine: Machine
+    features: str = ""
+
+
+_ARCHITECTURES = {
+    "avx512": Architecture("x86_64", "x86-64-v4", Machine(64, 32, has_float16=True)),
+    "avx2": Architecture("x86_64", "x86-64-v3", Machine(32, 16, has_float16=True)),
+    # Without fused multiply-add, products need registers of their own.
+    "sse2": Architecture("x86_64", "x86-64", Machine(16, 14)),
+    "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True), "+neon"),
+}
+_SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
+
+
+def architecture_of(target: Target) -> Architecture:
+    plain = _ARCHITECTURES[target.architecture]
+    if "vnni" not in target.features:
+        return plain
+    machine = dataclasses.replace(plain.machine, has_byte_dot=True)
+    return dataclasses.replace(plain, machine=machine, features="+avx512vnni")
+
+
+def triple_of(target: Target) -> str:
+    (system,) = _SYSTEMS.keys() & set(target.features)
+    return f"{architecture_of(target).family}-{_SYSTEMS[system]}"

@@ -1,0 +1,66 @@
+"""Rough costs, in cycles, by which lowering chooses an axis to vectorise and the size of a thread's share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ostinato._codegen.cpu.indices import Counter
+from ostinato._codegen.cpu.nests import vector
+from ostinato._ir.dim import Axis, Dim, bounds, evaluate, maximum, minimum, total
+from ostinato._ir.index import stride, volume
+from ostinato._ir.kernel import Fold, Read, Size, Store
+from ostinato._ir.scalar import Apply
+from ostinato._ir.term import Term, find, postorder, substitute, terms_in
+
+# Handing a part to another thread costs about a tenth of this.
+_PART_CYCLES = 4000
+_MOST_PARTS = 1024
+_USUAL_SIZE = 64
+
+
+def usual(dim: Dim) -> int:
+    """A guess at a size."""
+    unknown = *find(dim, Size), *find(dim, Counter)
+    guesses = {size: min(max(_USUAL_SIZE, size.range[0]), size.range[1]) for size in unknown}
+    return max(evaluate(substitute(dim, guesses), {}), 1)
+
+
+def cycles(value: object, access: Callable[[Dim], int] = lambda offset: 1) -> Dim:
+    """The cost of computing a term once. `access` prices a read or a store by its offset."""
+    parts: list[Dim] = []
+    for term in postorder(terms_in(value), _outside_folds):
+        if isinstance(term, Fold):
+            parts.append(volume(term.axes) * (cycles(term.body, access) + 1))
+        elif isinstance(term, Read | Store):
+            parts.append(access(term.offset))
+        elif isinstance(term, Apply):
+            parts.append(1)
+    return total(parts)
+
+
+def cycles_along(value: object, axis: Axis, lanes: int) -> float:
+    """The cost for each element of computing a term in vectors along an axis."""
+    places, lane = (probe := vector(Axis(axis.extent, "vector") * lanes, lanes, lanes)).places, probe.lane
+    assert lane is not None
+
+    def access(offset: Dim) -> int:
+        return 1 if stride(substitute(offset, {axis: places}), lane) in (0, 1) else 2 * lanes
+
+    extent = usual(axis.extent)
+    return usual(cycles(value, access)) * math.ceil(extent / lanes) / extent
+
+
+def parts(units: Dim, cost: Dim) -> Dim:
+    """How many parts are worth making of some units of work, which cost this much in all."""
+    most = minimum(*(in_symbols(dim) for dim in (units, cost // _PART_CYCLES)), _MOST_PARTS)
+    return maximum(most, 1) if bounds(most)[1] > 1 else 1
+
+
+def in_symbols(dim: Dim) -> Dim:
+    """A size as the host knows it."""
+    return substitute(dim, {size: size.value for size in find(dim, Size)})
+
+
+def _outside_folds(term: Term) -> tuple[Term, ...]:
+    return () if isinstance(term, Fold) else term.children

@@ -1,0 +1,103 @@
+"""Folds as loops, with one result in each lane."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ostinato._codegen.cpu.emitter import Emitter, Running
+from ostinato._codegen.cpu.indices import Lane, lane_of
+from ostinato._codegen.cpu.nests import merged, nest
+from ostinato._ir.dim import Axis, Dim
+from ostinato._ir.kernel import Axes, Fold, Read
+from ostinato._ir.operators import Op, identity
+from ostinato._ir.scalar import Apply, Expr, Holds, scalar
+from ostinato._ir.term import Term, find, substitute, transform
+
+T = TypeVar("T")
+
+_WIDEST_WINDOW = 11
+
+
+def with_own_axes(value: T) -> T:
+    """Merges the axes of each fold, and names them apart from those of the folds and loops around it."""
+
+    def rename(term: Term) -> Term:
+        if not isinstance(term, Fold):
+            return term
+        level = len(find(term.body, Fold))
+        own = tuple(Axis(axis.extent, f"fold{level}_{place}") for place, axis in enumerate(term.axes))
+        axes, body = merged(own, substitute(term.body, dict(zip(term.axes, own))))
+        return Fold.simplified(term.dtype, term.op, axes, body)
+
+    return transform(value, rename)
+
+
+def start(fold: Fold) -> Expr:
+    return scalar(identity(fold.op, fold.dtype), fold.dtype)
+
+
+def folded(code: Emitter, value: T) -> T:
+    """Computes the folds whose free axes are bound. Those over the same axes share their loops."""
+    while ready := [fold for fold in find(value, Fold) if _is_bound(fold)]:
+        first = ready[0]
+        group = [fold for fold in ready if fold.axes == first.axes and not any(map(_is_bound, find(fold.body, Fold)))]
+        value = substitute(value, dict(zip(group, _loops(code, first.axes, group))))
+    return value
+
+
+def is_window(axis: Axis) -> bool:
+    return isinstance(axis.extent, int) and 0 < axis.extent <= _WIDEST_WINDOW
+
+
+def _is_bound(fold: Fold) -> bool:
+    own = {axis for each in find(fold, Fold) for axis in each.axes}
+    return all(isinstance(axis, Lane) or axis in own for axis in find(fold, Axis))
+
+
+def _loops(code: Emitter, axes: Axes, folds: Sequence[Fold]) -> list[Expr]:
+    """The last axis of a window is unrolled, so that neighbouring results share what they read."""
+    totals = [code.variable(start(fold), lane_of(fold)) for fold in folds]
+    last = axes[-1]
+    is_unrolled = is_window(last) and not find(folds[0].body, Fold)
+    with nest(code, axes[:-1] if is_unrolled else axes) as index:
+        bodies = substitute(tuple(fold.body for fold in folds), index)
+        shared = _shared_conditions(folds, bodies)
+        with code.when(*shared):
+            bodies = _assuming(bodies, shared)
+            for place in range(last.extent) if is_unrolled and isinstance(last.extent, int) else [0]:
+                _step(code, totals, folds, folded(code, substitute(bodies, {last: place})))
+    return [total.get() for total in totals]
+
+
+def _step(code: Emitter, totals: Sequence[Running], folds: Sequence[Fold], values: Sequence[Expr]) -> None:
+    sums = [Expr.apply(fold.op, total.get(), value) for fold, total, value in zip(folds, totals, values)]
+    for total, value in zip(totals, sums):
+        total.set(value)
+
+
+def _shared_conditions(folds: Sequence[Fold], bodies: Sequence[Expr]) -> list[Dim]:
+    """Scalar conditions without which a step changes no result, as when a row of a window is all padding."""
+    needed = [_needed(body, start(fold), fold.op) for fold, body in zip(folds, bodies)]
+    return [each for each in needed[0] if all(each in others for others in needed) and not find(each, Axis)]
+
+
+def _needed(body: Expr, neutral: Expr, op: Op) -> tuple[Dim, ...]:
+    match body:
+        case Read(mask=mask) if op is Op.ADD:
+            return mask
+        case Apply(_, Op.MULTIPLY, (Read() as padded, Read() as weight)) if op is Op.ADD:
+            return padded.mask + weight.mask
+        case Apply(_, Op.SELECT, (Holds(_, mask), _, otherwise)) if otherwise is neutral:
+            return mask
+    return ()
+
+
+def _assuming(value: T, conditions: Sequence[Dim]) -> T:
+    def drop(term: Term) -> Term:
+        if not isinstance(term, Read | Holds):
+            return term
+        mask = tuple(condition for condition in term.mask if condition not in conditions)
+        return term.simplified(term.dtype, mask, *term.fields[2:])
+
+    return transform(value, drop) if conditions else value

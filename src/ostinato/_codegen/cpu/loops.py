@@ -1,0 +1,122 @@
+"""The vector-loop form: what every CPU kernel is lowered to, and all that a printer sees.
+
+A function is a tree of instructions, loops and choices. An instruction stands for its own result, which may be used
+by whatever follows it in its block, at any depth. Values leave a block through variables or memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+from ostinato._dtypes import DType
+from ostinato._ir.operators import Op
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What lowering knows of a processor. Indices are of type `index`."""
+
+    vector_bytes: int
+    registers: int
+    has_float16: bool = False
+    has_byte_dot: bool = False
+    index: DType = DType.int64
+
+    def lanes(self, dtype: DType = DType.float32) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+class Type(NamedTuple):
+    """A scalar has one lane. A vector has a power of two, and may be narrower or wider than a register."""
+
+    dtype: DType
+    lanes: int = 1
+
+
+ADDRESS = Type(DType.uint8, 0)
+NOTHING = Type(DType.bool, 0)
+
+
+class Code(Enum):
+    """The instructions besides `Op`, each with its operands and then, in brackets, its `detail`.
+
+    An `Op` works lane by lane on operands of as many lanes as its result. SELECT also chooses between addresses, and
+    CAST also converts from and to the narrow types of memory, where a bool is a uint8. Of the operators that
+    `elementary` expands, only the float64 uses are left.
+    """
+
+    CONSTANT = auto()  # [the bytes of each lane]
+    ARGUMENT = auto()  # [place in the function's table of addresses]
+    PART = auto()  # which of the parts of the work to do
+    PARTS = auto()  # how many parts there are: at least 1
+    COUNTER = auto()  # a loop's, which is in no block
+    LOCAL = auto()  # [bytes, a serial number]: memory for this call alone, aligned to 64
+    ZEROS = auto()  # [bytes]: memory that holds zeros
+    ADVANCE = auto()  # address, index [bytes for each step of the index]
+
+    GET = auto()  # [variable]
+    SET = auto()  # value [variable]
+
+    # A mask is optional, and has the value's lanes. Lanes that it leaves out touch no memory, and are read as 0.
+    LOAD = auto()  # address, mask: a scalar load has no mask
+    GATHER = auto()  # address, offsets in elements, mask
+    STORE = auto()  # address, value, mask
+    SCATTER = auto()  # address, offsets in elements, value, mask: lanes are stored in order
+    PREFETCH = auto()  # address [level of the cache]: a hint, whose address may be any
+
+    SPLAT = auto()  # scalar
+    PACK = auto()  # a scalar for each lane
+    LANE = auto()  # vector [which]
+    REDUCE = auto()  # vector [ADD, MULTIPLY, MIN, MAX or, of bools, OR]
+    MULTIPLY_ADD = auto()  # a, b, c: the float a * b + c, fused where the processor can
+    BYTE_DOT = auto()  # a, b, c, all int32: c plus the products of a's four unsigned bytes and b's signed ones
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Instruction:
+    code: Op | Code
+    type: Type
+    operands: tuple[Instruction, ...] = ()
+    detail: Any = None
+
+
+@dataclass(eq=False)
+class Variable:
+    """It is first set in a block that holds all its uses."""
+
+    type: Type
+
+
+@dataclass(eq=False)
+class Loop:
+    """Counts up by one from `start`, and ends before `stop`, which is greater."""
+
+    counter: Instruction
+    start: Instruction
+    stop: Instruction
+    body: Block = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class If:
+    condition: Instruction
+    body: Block = field(default_factory=list)
+
+
+Block: TypeAlias = list[Instruction | Loop | If]
+
+# A function's table of addresses starts with these two, and goes on with the kernel's buffers.
+SIZES, FAULT, FIRST_BUFFER = range(3)
+
+
+@dataclass(frozen=True)
+class Function:
+    """Does its kernel's work when called once for each part, in any order or all at once.
+
+    The caller chooses the number of parts, which does not change the result.
+    """
+
+    name: str
+    body: Block

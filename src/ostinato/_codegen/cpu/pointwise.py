@@ -1,0 +1,138 @@
+"""Kernels whose points are independent, with a point in each lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ostinato._codegen.cpu import costs
+from ostinato._codegen.cpu.emitter import Emitter
+from ostinato._codegen.cpu.folds import folded, is_window, with_own_axes
+from ostinato._codegen.cpu.nests import merged, nest, shared, sweep
+from ostinato._ir.dim import Axis, Dim, Extremum, at_most, bounds, ceil_divide, known_factor, less_than, never, product
+from ostinato._ir.index import extents, loops, stride, volume
+from ostinato._ir.kernel import Axes, Fold, Read, Store
+from ostinato._ir.scalar import Computed
+from ostinato._ir.term import find, substitute
+
+Stores = tuple[Store, ...]
+
+# Work that makes the bookkeeping for one unit negligible.
+_UNIT_CYCLES = 2048
+
+
+@dataclass(frozen=True)
+class Points:
+    """Makes `stores` at each of `steps`, in order, at each point of `axes`."""
+
+    stores: Stores
+    axes: Axes
+    steps: Axes = ()
+
+    def simplified(self) -> Points:
+        axes, stores = merged(self.axes, with_own_axes(self.stores))
+        steps, stores = merged(self.steps, stores)
+        return Points(stores, axes, steps)
+
+    def cheapest_axis(self, lanes: int) -> tuple[Axis | None, float]:
+        """The axis to make vectors along, if any, and the cost for each element."""
+        options: list[tuple[Axis | None, float]] = [(None, costs.usual(costs.cycles(self.stores)))]
+        options += [(axis, costs.cycles_along(self.stores, axis, lanes)) for axis in self.axes]
+        return min(reversed(options), key=lambda option: option[1])
+
+
+def lower(code: Emitter, points: Points) -> Dim:
+    """Returns the number of parts that are worth making, as all lowerings do."""
+    points = points.simplified()
+    along, _ = points.cheapest_axis(code.machine.lanes())
+    width = 1 if along is None else code.machine.lanes()
+    if along is None:
+        along = points.axes[-1] if points.axes else Axis(1, "point")
+    others = tuple(axis for axis in points.axes if axis is not along)
+    cost = costs.cycles(points.stores) * volume(points.steps)
+    sliding = _sliding_axis(points.stores, others)
+    if sliding is None:
+        units = _spans(code, points, along, width, cost)
+    else:
+        units = _windows(code, points, along, width, sliding)
+    return costs.parts(units, volume(others) * ceil_divide(along.extent, width) * cost)
+
+
+def _spans(code: Emitter, points: Points, along: Axis, width: int, cost: Dim) -> Dim:
+    """A unit of work is a span of the vector axis."""
+    others = tuple(axis for axis in points.axes if axis is not along)
+    unroll = _unroll(points, width)
+    group = width * unroll
+    span = group * max(_UNIT_CYCLES // (unroll * costs.usual(cost)), 1)
+    is_whole = bounds(along.extent)[1] <= span * (1 if volume(others) == 1 else 4)
+    shape = *extents(others), 1 if is_whole else ceil_divide(along.extent, span)
+    with shared(code, shape) as (*index, piece):
+        count = along.extent if is_whole else _rest(code, along.extent, piece * span, span)
+        stores = substitute(points.stores, dict(zip(others, index)))
+        for each in sweep(code, count, width, unroll):
+            _make(code, stores, points.steps, [{along: piece * span + places.places} for places in each])
+    return product(shape)
+
+
+def _rest(code: Emitter, extent: Dim, start: Dim, span: int) -> Dim:
+    """The length of the span at `start`, with the factors that are known of it kept in view."""
+    factor = math.gcd(known_factor(extent), span)
+    if factor == span:
+        return span
+    return code.named(Extremum(False, (extent - start) // factor, span // factor), span // factor + 1) * factor
+
+
+def _unroll(points: Points, width: int) -> int:
+    """Enough vectors at a time to hide the latency of a long chain, and no more, since each is compiled."""
+    if width == 1 or any(find(store, Computed) for store in points.stores):
+        return 1
+    if find(points.stores, Fold):
+        return 4
+    return 2 if 8 < costs.usual(costs.cycles(points.stores)) < 64 else 1
+
+
+def _sliding_axis(stores: Stores, axes: Axes) -> Axis | None:
+    """The axis that a window slides along: neighbours on it read the same elements."""
+    for fold in find(stores, Fold):
+        for read in find(fold, Read) if is_window(fold.axes[-1]) and axes else ():
+            used = loops([read.offset])
+            if axes[-1] in used and fold.axes[-1] in used and stride(read.offset, axes[-1]) is not None:
+                return axes[-1]
+    return None
+
+
+def _windows(code: Emitter, points: Points, along: Axis, width: int, sliding: Axis) -> Dim:
+    """A unit of work is a block of neighbouring windows, whose sums stay in registers."""
+    others = tuple(axis for axis in points.axes if axis not in (along, sliding))
+    size = _block_size(sliding.extent, code.machine.registers // 4)
+    shape = *extents(others), ceil_divide(sliding.extent, size)
+    with shared(code, shape) as (*index, block):
+        stores = substitute(points.stores, dict(zip(others, index)))
+        for places in _block(code, sliding.extent, block, size):
+            for (each,) in sweep(code, along.extent, width, 1):
+                _make(code, stores, points.steps, [{along: each.places, sliding: place} for place in places])
+    return product(shape)
+
+
+def _block_size(extent: Dim, most: int) -> int:
+    return math.ceil(extent / math.ceil(extent / most)) if isinstance(extent, int) and extent else most
+
+
+def _block(code: Emitter, extent: Dim, block: Dim, size: int) -> Iterator[list[Dim]]:
+    """The last block moves back to fit, and stores some results a second time."""
+    if not never(at_most(size, extent)):
+        with code.when(at_most(size, extent)):
+            first = code.named(Extremum(False, block * size, extent - size), extent - size + 1) if extent != size else 0
+            yield [first + i for i in range(size)]
+    if not never(less_than(extent, size)):
+        with code.when(less_than(extent, size)), code.loop(extent) as place:
+            yield [place]
+
+
+def _make(code: Emitter, stores: Stores, steps: Axes, points: Sequence[Mapping[Axis, Dim]]) -> None:
+    stores = tuple(store for point in points for store in substitute(stores, point))
+    if not {store.buffer for store in stores} & {read.buffer for read in find(stores, Read)}:
+        stores = folded(code, stores)
+    with nest(code, steps) as index:
+        code.store(*folded(code, substitute(stores, index)))

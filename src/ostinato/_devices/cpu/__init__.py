@@ -1,0 +1,23 @@
+"""The host's processor as a device."""
+
+from collections.abc import Mapping
+
+from ostinato._devices.cpu import hardware
+from ostinato._devices.cpu.device import CpuDevice
+from ostinato._devices.device import Description, Unavailable
+from ostinato._plan.plan import Target
+
+
+def describe() -> list[Description]:
+    try:
+        return [hardware.description()]
+    except Unavailable:
+        return []
+
+
+def open_device(options: Mapping[str, str], threads: int) -> CpuDevice:
+    return CpuDevice(hardware.description(), threads or hardware.default_threads())
+
+
+def target_for(architecture: str, options: Mapping[str, str]) -> Target:
+    return hardware.named_target(architecture)

@@ -1,0 +1,120 @@
+"""Memory, kernels and records on the host. Everything is done by the time that its call returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ostinato._devices.cpu import hardware
+from ostinato._devices.cpu.linker import link
+from ostinato._devices.cpu.team import Team, team_of
+from ostinato._devices.device import Description, Launch, Work
+from ostinato._dtypes import Array
+from ostinato._errors import EPFail
+from ostinato._plan.plan import Program, Slot, Target
+
+_ALIGNMENT = 64
+# More parts than threads let the others make up for one that is late.
+_PARTS_PER_THREAD = 4
+
+
+class Memory:
+    def __init__(self, data: Array) -> None:
+        self.bytes = data
+        self.view = memoryview(data)  # type: ignore[arg-type]
+        self.address: int = data.ctypes.data
+
+
+@dataclass(frozen=True)
+class Loaded:
+    address: int
+    library: Any
+
+
+@dataclass(frozen=True)
+class Record:
+    """`arguments` are those of the team's `run`, and point into all that is `kept`."""
+
+    arguments: tuple[int, ...]
+    kept: object
+
+
+class CpuQueue:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+
+    def write(self, memory: Memory, array: Array) -> None:
+        memory.view[: array.nbytes] = _bytes_of(array)
+
+    def read(self, memory: Memory, array: Array) -> None:
+        _bytes_of(array)[:] = memory.view[: array.nbytes]
+
+    def copy(self, source: Memory, destination: Memory, nbytes: int) -> None:
+        destination.view[:nbytes] = source.view[:nbytes]
+
+    def launch(self, work: Work[Memory, Loaded]) -> None:
+        self.replay(self.record(work))
+
+    def record(self, work: Work[Memory, Loaded]) -> Record:
+        tables: list[int] = []
+        rows = []
+        for launch in work.launches:
+            rows.append((launch.kernel.address, 8 * len(tables), self._parts(launch)))
+            tables += (memory.address for memory in (launch.sizes or work.sizes, work.fault, *launch.buffers))
+        addresses, steps = np.array(tables, np.uint64), np.array(rows, np.uint64).reshape(-1, 3)
+        steps[:, 1] += np.uint64(addresses.ctypes.data)
+        stamps = work.stamps.address if work.stamps else 0
+        return Record((self._team.address, steps.ctypes.data, len(steps), stamps), (work, addresses, steps))
+
+    def replay(self, record: Record) -> None:
+        if not self._team.is_started:
+            self._team.start()
+        self._team.run(*record.arguments)
+
+    def finish(self) -> None:
+        pass
+
+    def _parts(self, launch: Launch[Memory, Loaded]) -> int:
+        (most,), threads = launch.grid, self._team.size
+        if threads == 1 or most <= threads:
+            return min(most, threads)
+        return threads * min(most // threads, _PARTS_PER_THREAD)
+
+
+class CpuDevice:
+    def __init__(self, description: Description, threads: int) -> None:
+        self.description = description
+        self._threads = threads
+
+    def can_run(self, target: Target) -> bool:
+        return hardware.can_run(target)
+
+    def allocate(self, nbytes: int, slot: Slot) -> Memory:
+        try:
+            block = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise EPFail(f"there is not enough memory for a buffer of {nbytes:,} bytes. Use smaller inputs.") from error
+        start = -block.ctypes.data % _ALIGNMENT
+        return Memory(block[start : start + nbytes])
+
+    def upload(self, weight: Array) -> Memory:
+        return Memory(weight.reshape(-1).view(np.uint8))
+
+    def load(self, programs: Sequence[Program], binaries: Sequence[bytes]) -> list[Loaded]:
+        symbols = [f"kernel_{program.name}" for program in programs]
+        libraries = [link(binary, [symbol], {}) for binary, symbol in zip(binaries, symbols, strict=True)]
+        return [Loaded(library[symbol], library) for library, symbol in zip(libraries, symbols)]
+
+    def queue(self) -> CpuQueue:
+        return CpuQueue(team_of(self._threads))
+
+
+def _bytes_of(array: Array) -> memoryview:
+    try:
+        return array.data.cast("B")
+    except (TypeError, ValueError):
+        # Python's buffers do not know the types of ml_dtypes.
+        return array.reshape(-1).view(np.uint8).data
