@@ -13,9 +13,10 @@ from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import TRUE, Expr, scalar, within
 from ostinato._ir.tensor import Tensor, full, tabulate
 from ostinato._ops.activations import softmax
-from ostinato._ops.common import along, common_type, divided, one_of, positive, require_shape, shape_of
+from ostinato._ops.common import along, common_type, divided, element_type, one_of, positive, require_shape, shape_of
 from ostinato._ops.gather import gather
 from ostinato._ops.registry import lowers
+from ostinato._ops.scope import Subgraph
 from ostinato._ops.slicing import concat, pad
 
 
@@ -119,6 +120,28 @@ def _windowed(logits: Tensor, past: Dim, lengths: Tensor | None, left: int, righ
         return where(visible, logits[n, head, row, column], -math.inf)
 
     return tabulate(logits.dtype, logits.shape, element)
+
+
+@lowers("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Tensor:
+    def modified(x: Tensor, modifier: Subgraph | None) -> Tensor:
+        results = [x] if modifier is None else modifier.inline(x)
+        if len(results) != 1 or not isinstance(results[0], Tensor):
+            raise InvalidGraph("a modifier must give one tensor")
+        return results[0].broadcast_to(x.shape)
+
+    logits = scores(query, key, scale)
+    logits = logits if softmax_precision is None else logits.stored_as(element_type(softmax_precision))
+    return weighted(modified(softmax(modified(logits, score_mod)), prob_mod), value)
 
 
 @lowers("RotaryEmbedding")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import TypeVar
 
+from ostinato._codegen.elementary import bfloat16_bits, float16_bits, from_float16_bits
 from ostinato._dtypes import DType
-from ostinato._errors import Unsupported
+from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.known import ints_of
-from ostinato._ir.tensor import Tensor, full
+from ostinato._ir.scalar import Expr
+from ostinato._ir.tensor import Tensor, elementwise, full
 from ostinato._ops.common import element_type
 from ostinato._ops.registry import lowers
 
@@ -46,3 +49,32 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 @lowers("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return cast(x, to=like.dtype.value, saturate=saturate, round_mode=round_mode)
+
+
+@lowers("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if not dtype.is_numeric or _width(dtype) != _width(x.dtype):
+        raise InvalidGraph(f"the bits of {x.dtype} cannot be read as {dtype}")
+    return elementwise(dtype, lambda value: _from_bits(_bits(value, x.dtype), dtype), x)
+
+
+def _width(dtype: DType) -> int:
+    return int(re.findall(r"\d+", dtype.name)[0]) if dtype.is_encoded else 8 * dtype.itemsize
+
+
+def _bits(value: Expr, dtype: DType) -> Expr:
+    if dtype is DType.float16:
+        return float16_bits(value)
+    if dtype is DType.bfloat16:
+        return bfloat16_bits(value)
+    whole = DType.uint64 if dtype.itemsize == 8 else DType.uint32
+    return value.astype(whole) if dtype is DType.bool else value.bitcast(whole)
+
+
+def _from_bits(bits: Expr, dtype: DType) -> Expr:
+    if dtype is DType.float16:
+        return from_float16_bits(bits & 0xFFFF)
+    if dtype is DType.bfloat16:
+        return (bits << 16).bitcast(DType.float32)
+    return bits.bitcast(dtype) if dtype.itemsize >= 4 else bits.astype(dtype)
