@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -42,12 +41,17 @@ class Profile:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    """One that can be summed and drawn. Any other value, NaN included, is shown as text."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
+
+
+def is_total(name: str, value: object) -> bool:
+    return is_number(value) and "(pty)" not in name
 
 
 def _combined(name: str, first: Any, second: Any) -> Any:
     if not (is_number(first) and is_number(second)):
-        return first
+        return second if is_number(first) else first
     if name.startswith((SHORTEST, LONGEST)):
         return (min if name.startswith(SHORTEST) else max)(first, second)
     return first if "(pty)" in name else first + second
@@ -79,17 +83,13 @@ def filtered(profile: Profile, include: re.Pattern[str] | None, exclude: re.Patt
 
 def per_call(profile: Profile) -> Profile:
     """Each kernel called once, for its mean time. Profiles of different lengths, replayed or not, then compare."""
-    scopes = profile.like(
-        (tuple(name for name in route if name != REPLAY), metrics) for route, metrics in profile.frames.items()
-    )
-    return profile.like(
-        (
-            route,
-            {name: value / metrics[COUNT] if name in profile.inclusive else value for name, value in metrics.items()},
-        )
-        for route, metrics in scopes.frames.items()
-        if metrics.get(COUNT)
-    )
+
+    def mean(metrics: Metrics) -> Metrics:
+        return metrics | {name: total / metrics[COUNT] for name, total in metrics.items() if is_total(name, total)}
+
+    frames = profile.frames.items()
+    alike = profile.like((tuple(name for name in route if name != REPLAY), metrics) for route, metrics in frames)
+    return profile.like((route, mean(metrics)) for route, metrics in alike.frames.items() if metrics.get(COUNT))
 
 
 def read_profile(path: Path) -> Profile:
@@ -118,7 +118,7 @@ def parse_profile(data: Any, name: str) -> Profile:
 
 
 def _rolls_up(metric: str, value_at_root: object) -> bool:
-    return is_number(value_at_root) and "(exc)" not in metric and "(pty)" not in metric
+    return is_total(metric, value_at_root) and "(exc)" not in metric
 
 
 def _devices(devices: Any, name: str) -> dict[str, dict[str, Metrics]]:
@@ -139,9 +139,8 @@ def _read_frame(node: Any, parent: Route | None, profile: Profile, name: str) ->
             raise InvalidArgument(f"{name} is damaged: a frame under {under} lacks its name, metrics or children.")
     if len(route) > _DEEPEST:
         raise InvalidArgument(f"{name} nests more than {_DEEPEST} frames deep.")
-    for metric in metrics.keys() & (profile.inclusive | {FLOPS, BYTES}):
-        value = metrics[metric]
-        if not is_number(value) or (metric in (TIME, COUNT, FLOPS, BYTES) and not 0 <= value < math.inf):
+    for metric in metrics.keys() & {TIME, COUNT, FLOPS, BYTES}:
+        if not is_number(value := metrics[metric]) or value < 0:
             raise InvalidArgument(f"{name} is damaged: {metric!r} of {frame!r} is {value!r:.40}.")
     profile.add(route, metrics)
     for child in children:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ostinato._viewer.profile import BYTES, COUNT, FLOPS, REPLAY, TIME, Metrics, Profile, Route, is_number
+from ostinato._viewer.profile import BYTES, COUNT, FLOPS, REPLAY, TIME, Metrics, Profile, Route, is_number, is_total
 
 # Proton counts operations apart for each width of operand.
 _OPERATIONS = re.compile(rf"{FLOPS}(8|16|32|64)?")
@@ -50,8 +49,8 @@ class Frame:
         self.count += metrics.get(COUNT, 0)
         self.bytes += metrics.get(BYTES, 0)
         for name, value in metrics.items():
-            if not is_number(value) or "(pty)" in name or not math.isfinite(value):
-                self.details.setdefault(name, value if is_number(value) and math.isfinite(value) else str(value))
+            if not is_total(name, value):
+                self.details.setdefault(name, value if is_number(value) else str(value))
             elif _OPERATIONS.fullmatch(name):
                 self.flops += value
             elif name not in (TIME, COUNT, BYTES):
@@ -72,7 +71,7 @@ def tree(profile: Profile, baseline: Profile | None = None) -> Frame:
     for route, metrics in profile.frames.items():
         *above, own = lineage(route)
         own.add(metrics)
-        rising = {name: value for name, value in metrics.items() if name in profile.inclusive and math.isfinite(value)}
+        rising = {name: value for name, value in metrics.items() if name in profile.inclusive and is_number(value)}
         for frame in above:
             frame.add(rising)
     for route, metrics in baseline.frames.items() if baseline else ():
