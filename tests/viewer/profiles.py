@@ -11,7 +11,7 @@ def frame(name, *children, **metrics):
 
 def kernel(name, time, count=10, operator="MatMul", **metrics):
     """`time` is that of one call."""
-    own = {"time (ns)": time * count, "count": count, "min_time (ns)(pty)": time - 1, "max_time (ns)(pty)": time + 1}
+    own = {"time (ns)": time * count, "count": count, "min_time (ns)": time - 1, "max_time (ns)": time + 1}
     return frame(name, **own, operator=operator, device_id="0", device_type="CUDA", **metrics)
 
 

@@ -47,8 +47,13 @@ def test_merging_sums_totals_and_keeps_extremes():
     total = merged([parsed(network()), parsed(network(first=8000, count=5))])
     first = kernels(total)[0]
     assert (first.time, first.count, tree(total).metrics) == (100_000, 15, {"tokens": 240})
-    assert (first.details["min_time (ns)(pty)"], first.details["max_time (ns)(pty)"]) == (5999, 8001)
+    assert (first.details["min_time (ns)"], first.details["max_time (ns)"]) == (5999, 8001)
     assert parsed(to_hatchet(total)) == total
+
+
+def test_merging_does_not_sum_what_does_not_roll_up():
+    total = merged(parsed(hatchet(frame("scope", longest=value, batch=8))) for value in (3, 5, 4))
+    assert total.frames["scope",] == {"longest": [3, 5, 4], "batch": 8}
 
 
 def test_merging_keeps_each_different_device():

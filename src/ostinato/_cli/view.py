@@ -132,9 +132,12 @@ def _same_totals(a: Frame, b: Frame) -> bool:
 
 
 def _folded(frames: list[Frame], least: float) -> list[Frame]:
-    """The small frames as one, or none if all are small."""
-    large = [frame for frame in frames if max(frame.time, frame.baseline) >= least]
-    small = [frame for frame in frames if max(frame.time, frame.baseline) < least]
+    """The small frames as one, or none if all are small. A frame without time is there for its metrics."""
+
+    def is_small(frame: Frame) -> bool:
+        return 0 < max(frame.time, frame.baseline) < least
+
+    large, small = [frame for frame in frames if not is_small(frame)], list(filter(is_small, frames))
     if not large or not small:
         return large
     totals: dict[str, Any] = {

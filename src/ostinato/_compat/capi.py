@@ -12,6 +12,8 @@ from ostinato._compat.finder import NATIVE, real_spec
 
 __all__ = [*ostinato.__all__]
 
+SessionIOBinding = ostinato.IOBinding
+
 # Never raised here, but programs import them to catch them.
 _OTHER_EXCEPTIONS = {
     name: type(name, (ostinato.OstinatoError,), {})

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from ostinato._errors import InvalidArgument, NoSuchFile
 
 TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
-SHORTEST, LONGEST = "min_time", "max_time"
+SHORTEST, LONGEST = "min_time (ns)", "max_time (ns)"
 REPLAY = "<captured_at>"
 _DEEPEST = 250
 
@@ -25,13 +25,13 @@ class Profile:
     """Each frame has its own values only, and its route leaves the root out. The `inclusive` metrics roll up."""
 
     frames: dict[Route, Metrics] = field(default_factory=dict)
-    inclusive: set[str] = field(default_factory=lambda: {TIME, COUNT})
+    inclusive: set[str] = field(default_factory=lambda: {TIME, COUNT, FLOPS, BYTES})
     devices: dict[str, dict[str, Metrics]] = field(default_factory=dict)
 
     def add(self, route: Route, metrics: Metrics) -> None:
         held = self.frames.setdefault(route, {})
         for name, value in metrics.items():
-            held[name] = _combined(name, held[name], value) if name in held else value
+            held[name] = _combined(name, held[name], value, name in self.inclusive) if name in held else value
 
     def like(self, frames: Iterable[tuple[Route, Metrics]]) -> Profile:
         made = Profile({}, self.inclusive, self.devices)
@@ -45,16 +45,15 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
 
 
-def is_total(name: str, value: object) -> bool:
-    return is_number(value) and "(pty)" not in name
-
-
-def _combined(name: str, first: Any, second: Any) -> Any:
-    if not (is_number(first) and is_number(second)):
-        return second if is_number(first) else first
-    if name.startswith((SHORTEST, LONGEST)):
-        return (min if name.startswith(SHORTEST) else max)(first, second)
-    return first if "(pty)" in name else first + second
+def _combined(name: str, first: Any, second: Any, is_total: bool) -> Any:
+    """The file does not say how its other numbers were reduced, so those that differ are kept side by side."""
+    if is_number(first) and is_number(second):
+        if is_total or name in (SHORTEST, LONGEST):
+            return first + second if is_total else min(first, second) if name == SHORTEST else max(first, second)
+        return first if first == second else [first, second]
+    if isinstance(first, list):
+        return first + (second if isinstance(second, list) else [second])
+    return second if is_number(first) else first
 
 
 def merged(profiles: Iterable[Profile]) -> Profile:
@@ -85,7 +84,8 @@ def per_call(profile: Profile) -> Profile:
     """Each kernel called once, for its mean time. Profiles of different lengths, replayed or not, then compare."""
 
     def mean(metrics: Metrics) -> Metrics:
-        return metrics | {name: total / metrics[COUNT] for name, total in metrics.items() if is_total(name, total)}
+        totals = [name for name, value in metrics.items() if name in profile.inclusive and is_number(value)]
+        return metrics | {name: metrics[name] / metrics[COUNT] for name in totals}
 
     frames = profile.frames.items()
     alike = profile.like((tuple(name for name in route if name != REPLAY), metrics) for route, metrics in frames)
@@ -118,7 +118,7 @@ def parse_profile(data: Any, name: str) -> Profile:
 
 
 def _rolls_up(metric: str, value_at_root: object) -> bool:
-    return is_total(metric, value_at_root) and "(exc)" not in metric
+    return value_at_root == 0 and "(exc)" not in metric and "(pty)" not in metric
 
 
 def _devices(devices: Any, name: str) -> dict[str, dict[str, Metrics]]:

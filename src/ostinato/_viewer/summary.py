@@ -6,7 +6,19 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ostinato._viewer.profile import BYTES, COUNT, FLOPS, REPLAY, TIME, Metrics, Profile, Route, is_number, is_total
+from ostinato._viewer.profile import (
+    BYTES,
+    COUNT,
+    FLOPS,
+    LONGEST,
+    REPLAY,
+    SHORTEST,
+    TIME,
+    Metrics,
+    Profile,
+    Route,
+    is_number,
+)
 
 # Proton counts operations apart for each width of operand.
 _OPERATIONS = re.compile(rf"{FLOPS}(8|16|32|64)?")
@@ -22,7 +34,7 @@ class Grouping(StrEnum):
 class Frame:
     """Totals over a subtree or a group of kernels. Times are in nanoseconds, and `baseline` is the other profile's.
 
-    `metrics` has the numbers that the program added, and `details` what is not summed.
+    `metrics` has the numbers that the program added, and `details` the rest.
     """
 
     name: str
@@ -49,7 +61,7 @@ class Frame:
         self.count += metrics.get(COUNT, 0)
         self.bytes += metrics.get(BYTES, 0)
         for name, value in metrics.items():
-            if not is_total(name, value):
+            if not is_number(value) or name in (SHORTEST, LONGEST):
                 self.details.setdefault(name, value if is_number(value) else str(value))
             elif _OPERATIONS.fullmatch(name):
                 self.flops += value
