@@ -1,0 +1,20 @@
+"""The table of host functions.
+
+One takes its arguments by position and its attributes by keyword, and returns a value or a tuple of them. A tensor is
+an array, a sequence a list, a map a dict, and an optional its element or None. It changes no argument, and raises
+ValueError for one that it cannot take.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def hosted(function: Function) -> Function:
+    FUNCTIONS[function.__name__] = function
+    return function
