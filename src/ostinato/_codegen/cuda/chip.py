@@ -1,0 +1,33 @@
+"""What the choice of kernels needs to know of a target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ostinato._plan.plan import Target
+
+# Of the usual card of each architecture. The number only steers the choice of tiles.
+_MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148}
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int
+    tf32: bool
+
+    @staticmethod
+    def of(target: Target) -> Chip:
+        return Chip(int(target.architecture.removeprefix("sm_")), "tf32" in target.features)
+
+    @property
+    def multiprocessors(self) -> int:
+        return _MULTIPROCESSORS.get(self.capability, 128)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block may use. An sm_80 card has more, but its code must also run on sm_86 and sm_89."""
+        return (227 if self.capability // 10 in (9, 10) else 99) * 1024
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90

@@ -1,0 +1,69 @@
+"""Pointwise and Serial kernels: a lane for each point."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.chip import Chip
+from ostinato._codegen.cuda.variants import ladder, power_of_two, variants
+from ostinato._codegen.generator import Implementation
+from ostinato._ir.dim import bounds, ceil_divide
+from ostinato._ir.index import volume
+from ostinato._ir.kernel import Fold, Pointwise, Serial
+from ostinato._ir.scalar import Expr
+from ostinato._ir.term import Term, find, substitute, transform
+from ostinato._plan.plan import Variant
+
+# The most steps of a window that are written out, so that their loads are in flight together.
+_UNROLLED = 25
+
+
+@dataclass(frozen=True)
+class Tile:
+    points: int
+    warps: int
+
+
+def implement(kernel: Pointwise | Serial, name: str, chip: Chip) -> Implementation:
+    tiles = ladder(volume(kernel.axes), (1 << 16, 1 << 20), partial(choose, kernel, chip))
+    return Implementation((variants(kernel, name, chip, tiles, partial(write, transform(kernel, _unroll))),))
+
+
+def choose(kernel: Pointwise | Serial, chip: Chip, points: int) -> Tile:
+    """Spreads few points over the whole chip, and gives many points 16 bytes a thread."""
+    if isinstance(kernel, Serial):
+        return Tile(min(power_of_two(points), 32), 1)
+    widest = 128 * 16 // max(2, *(buffer.dtype.itemsize for buffer in kernel.written))
+    return Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), 128), widest), 4)
+
+
+def write(kernel: Pointwise | Serial, body: Body, tile: Tile) -> Variant:
+    numbers = body.grid({"tile": ceil_divide(volume(kernel.axes), tile.points)})
+    body.bind_tile("point", kernel.axes, numbers["tile"], tile.points, 1)
+    if isinstance(kernel, Serial):
+        body.wait()
+        with body.loop("step", volume(kernel.steps)) as step:
+            body.bind("step", kernel.steps, step)
+            # The thread that loads an element need not be the one that stores it.
+            body.store(kernel.stores, barrier=True)
+    else:
+        body.load_early(kernel.stores, weights_only=True)
+        body.wait()
+        body.store(kernel.stores)
+    return body.finish(tile.warps)
+
+
+def _unroll(term: Term) -> Term:
+    """Writes out the innermost axes of a fold, as far as they are few and fixed."""
+    if not isinstance(term, Fold) or find(term.body, Fold):
+        return term
+    kept = len(term.axes)
+    while kept and isinstance(steps := volume(term.axes[kept - 1 :]), int) and 0 < steps <= _UNROLLED:
+        kept -= 1
+    inner = term.axes[kept:]
+    points = itertools.product(*(range(bounds(axis.extent)[1]) for axis in inner))
+    bodies = [substitute(term.body, dict(zip(inner, point))) for point in points]
+    return Fold.simplified(term.dtype, term.op, term.axes[:kept], reduce(partial(Expr.apply, term.op), bodies))

@@ -1,0 +1,110 @@
+"""The Triton functions that generated kernels call."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents as gdc_launch_dependents
+from triton.language.extra.cuda import gdc_wait as gdc_wait
+from triton.language.extra.cuda import globaltimer
+from triton.language.extra.cuda import libdevice as libdevice
+
+
+@triton.jit
+def stamp_start(stamps):
+    if (stamps.to(tl.int64) != 0) & (tl.program_id(0) == 0):
+        tl.store(stamps, globaltimer())
+
+
+@triton.jit
+def stamp_end(stamps):
+    """The clock only advances, so the latest block wins over what an earlier run left."""
+    if stamps.to(tl.int64) != 0:
+        tl.atomic_max(stamps + 1, globaltimer(), sem="relaxed")
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def lesser(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def greater(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def divide(a, b):
+    return tl.where(b == 0, 0, a // tl.where(b == 0, 1, b))
+
+
+@triton.jit
+def remainder(a, b):
+    return a % tl.where(b == 0, 1, b)
+
+
+@triton.jit
+def quotient(a, b):
+    """Floor division by a divisor that is not negative. Triton's own rounds toward zero."""
+    return tl.where(b > 0, tl.where(a < 0, a - b + 1, a) // tl.maximum(b, 1), 0)
+
+
+@triton.jit
+def quick_erf(x):
+    """Within 1e-6: `1 - 2 ** p(|x|)`, with a polynomial fitted to it."""
+    a = tl.abs(x)
+    p = a * (-1.627889 + a * (-0.91850937 + a * (-0.14866563 + a * (0.02959004 + a * -0.0029441572))))
+    magnitude = 1.0 - tl.exp2(p)
+    return tl.where(x < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def round_tf32(x):
+    """Tensor cores cut off the low bits instead, and that bias adds up over the layers of a model."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def softmax_step(logits, peak):
+    """Weights relative to the new peak of each row, the factor that brings earlier weights to it, and that peak."""
+    higher = greater(peak, tl.reduce(logits, 1, greater, keep_dims=True))
+    origin = tl.where(higher == float("-inf"), 0.0, higher)
+    return tl.exp(logits - origin), tl.exp(peak - origin), higher
+
+
+@triton.jit
+def _places(tile):
+    return tl.arange(0, tile.shape[0])[:, None] * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+
+
+@triton.jit
+def share(part, partials, arrivals, block, splits: tl.constexpr):
+    """Publishes a block's part of a sum, and tells whether it is the last of its neighbours to do so."""
+    tl.store(partials + (block * part.numel + _places(part)), part)
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals + block // splits, 1, sem="acq_rel") == splits - 1
+    tl.store(arrivals + block // splits, 0, mask=last)
+    return last
+
+
+@triton.jit
+def gather(part, partials, block, splits: tl.constexpr):
+    """Adds up the parts, in an order that does not depend on which came last."""
+    first = partials + (block // splits * splits * part.numel + _places(part))
+    total = tl.load(first, cache_modifier=".cg")
+    for split in tl.static_range(1, splits):
+        total += tl.load(first + split * part.numel, cache_modifier=".cg")
+    return total

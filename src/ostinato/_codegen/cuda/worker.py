@@ -1,0 +1,64 @@
+"""The process that `build` starts. It imports Triton once, and forks a compiler for each core."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import runpy
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import cache
+
+from ostinato._codegen.cuda.chip import Chip
+from ostinato._plan.plan import Program, Target
+
+
+def compile_program(program: Program, chip: Chip, folder: Path) -> Any:
+    # Triton reads a function's source from its file.
+    path = folder / f"{os.getpid()}_{program.key}.py"
+    path.write_text(program.source)
+    function = runpy.run_path(str(path))[program.name]
+    signature = function.fn.__annotations__
+    source = ASTSource(function, signature, attrs={(i,): [["tt.divisibility", 16]] for i in range(len(signature))})
+    options = {"num_warps": program.options["warps"], "enable_fp_fusion": True, "enable_reflect_ftz": False}
+    if program.options.get("registers"):
+        options["maxnreg"] = min(program.options["registers"], 2048 // program.options["warps"])
+    for stages in range(program.options["stages"], 0, -1):
+        compiled = triton.compile(source, GPUTarget("cuda", chip.capability, 32), options | {"num_stages": stages})
+        if compiled.metadata.shared <= chip.shared_bytes:
+            return compiled
+    raise ValueError(f"it needs {compiled.metadata.shared} bytes of shared memory")
+
+
+def _binary(program: Program, target: Target, folder: Path) -> bytes | str:
+    try:
+        compiled = compile_program(program, Chip.of(target), folder)
+    except Exception as error:
+        return f"{error} {error.__cause__ or ''}"[-2000:]
+    return compiled.metadata.shared.to_bytes(4, "little") + compiled.kernel
+
+
+def main(folder: Path) -> None:
+    programs, target = pickle.loads((folder / "job").read_bytes())
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    # Triton's cache lasts only as long as this process, and its key would take a second to hash the library for.
+    cache.triton_key = lambda: triton.__version__
+    pool = ProcessPoolExecutor(min(len(programs), len(os.sched_getaffinity(0))), multiprocessing.get_context("fork"))
+    try:
+        for future in [pool.submit(_binary, program, target, folder) for program in programs]:
+            pickle.dump(future.result(), results)
+            results.flush()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

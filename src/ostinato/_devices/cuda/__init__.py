@@ -1,0 +1,81 @@
+"""NVIDIA GPUs, through the driver's interface. The other modules import `cuda.bindings`, and so are imported late."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ostinato._devices.device import Description, Unavailable
+from ostinato._errors import InvalidArgument
+from ostinato._plan.plan import Target
+
+if TYPE_CHECKING:
+    from ostinato._devices.cuda.device import CudaDevice
+
+_OLDEST = 80
+
+
+def describe() -> list[Description]:
+    try:
+        return [card for card in _cards() if _is_supported(card.target.architecture)]
+    except Unavailable:
+        return []
+
+
+def open_device(options: Mapping[str, str], threads: int) -> CudaDevice:
+    index = _number(options, "device_id") or 0
+    stream, features = _number(options, "user_compute_stream"), _features(options)
+    cards = _cards()
+    if index >= len(cards):
+        raise InvalidArgument(f"the provider option device_id is {index}, but it takes 0 to {len(cards) - 1} here.")
+    card = cards[index]
+    if not _is_supported(card.target.architecture):
+        raise Unavailable(f"{card.name} is {card.target.architecture}, and the kernels need sm_{_OLDEST} or later")
+    from ostinato._devices.cuda.device import CudaDevice
+
+    return CudaDevice(replace(card, target=replace(card.target, features=features)), stream)
+
+
+def target_for(architecture: str, options: Mapping[str, str]) -> Target:
+    if not _is_supported(architecture):
+        raise InvalidArgument(
+            f"the CUDA architecture is {architecture!r}, but it takes sm_{_OLDEST} or a later one, such as sm_90."
+        )
+    return Target("cuda", architecture, _features(options))
+
+
+def _cards() -> list[Description]:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise Unavailable("no NVIDIA driver is installed") from None
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        raise Unavailable("cuda-bindings is missing: install ostinato[cuda]")
+    from ostinato._devices.cuda.driver import cards
+
+    return cards()
+
+
+def _is_supported(architecture: str) -> bool:
+    match = re.fullmatch(r"sm_([0-9]{2,3})", architecture)
+    return match is not None and int(match[1]) >= _OLDEST
+
+
+def _features(options: Mapping[str, str]) -> tuple[str, ...]:
+    value = options.get("use_tf32", "1")
+    if value.lower() not in ("0", "1", "false", "true"):
+        raise InvalidArgument(f'the provider option use_tf32 is {value!r}, but it takes "0" or "1".')
+    return ("tf32",) if value.lower() in ("1", "true") else ()
+
+
+def _number(options: Mapping[str, str], key: str) -> int | None:
+    if key not in options:
+        return None
+    if not re.fullmatch(r"[0-9]{1,19}", options[key]):
+        raise InvalidArgument(f"the provider option {key} is {options[key]!r}, but it takes a number, 0 or more.")
+    return int(options[key])

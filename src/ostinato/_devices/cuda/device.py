@@ -1,0 +1,76 @@
+"""One card."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cuda.bindings import driver as cuda
+
+from ostinato._devices.cuda.driver import checked, context_of
+from ostinato._devices.cuda.kernels import Kernel
+from ostinato._devices.cuda.memory import Memory, mapped, on_card
+from ostinato._devices.cuda.queue import CudaQueue
+from ostinato._devices.device import Description
+from ostinato._dtypes import Array
+from ostinato._plan.plan import Program, Slot, Target
+
+# By role: the most bytes, and the most steps that read them, at which crossing the bus is quicker than a copy.
+_MAPPED = {"input": (4 << 10, 2), "output": (256 << 10, 0)}
+
+
+class CudaDevice:
+    """Given a `stream` of the caller's, all queues run on it."""
+
+    def __init__(self, description: Description, stream: int | None) -> None:
+        self.description = description
+        self._context = context_of(description.index)
+        self._callers_stream = stream
+        self._stream = self._context.new_stream(self)
+
+    def can_run(self, target: Target) -> bool:
+        own = self.description.target
+        if target.device != own.device or not set(target.features) <= set(own.features):
+            return False
+        # From sm_90 on, Triton's code is for one architecture alone.
+        older = target.architecture in ("sm_80", "sm_86", "sm_87") and _capability(target) < _capability(own) < 90
+        return older or target.architecture == own.architecture
+
+    def allocate(self, nbytes: int, slot: Slot) -> Memory:
+        most_bytes, most_readers = _MAPPED.get(slot.role, (-1, -1))
+        if nbytes <= most_bytes and slot.readers <= most_readers:
+            return mapped(self._context, nbytes)
+        memory = on_card(self._context, nbytes)
+        with self._context:
+            checked(cuda.cuMemsetD8Async(memory.address, 0, memory.nbytes, self._stream), "clear a buffer")
+            checked(cuda.cuStreamSynchronize(self._stream), "clear a buffer")
+        return memory
+
+    def upload(self, weight: Array) -> Memory:
+        memory = on_card(self._context, weight.nbytes)
+        with self._context:
+            copied = cuda.cuMemcpyHtoDAsync(memory.address, weight.ctypes.data, weight.nbytes, self._stream)
+            checked(copied, "upload a weight")
+            checked(cuda.cuStreamSynchronize(self._stream), "upload a weight")
+        return memory
+
+    def load(self, programs: Sequence[Program], binaries: Sequence[bytes]) -> list[Kernel]:
+        return [Kernel(self._context, program, bytes(binary)) for program, binary in zip(programs, binaries)]
+
+    def queue(self) -> CudaQueue:
+        return CudaQueue(self._context, self._callers_stream, overlapping=_capability(self.description.target) >= 90)
+
+    def wrap(self, pointer: int, nbytes: int, owner: object) -> Memory:
+        """Another library's memory. It is only for copies, since kernels take their buffers to be aligned."""
+        return Memory(pointer, nbytes, owner=owner)
+
+    def address(self, memory: Memory) -> int:
+        return memory.address
+
+    def synchronize(self) -> None:
+        """Waits for all work on the card, other libraries' too."""
+        with self._context:
+            checked(cuda.cuCtxSynchronize(), "finish its work")
+
+
+def _capability(target: Target) -> int:
+    return int(target.architecture.removeprefix("sm_"))

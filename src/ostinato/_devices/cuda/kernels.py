@@ -1,0 +1,91 @@
+"""Loaded kernels, and the two ways to start them: one by one, or as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cuda
+
+from ostinato._devices.cuda.driver import Context, checked
+from ostinato._devices.cuda.memory import Memory
+from ostinato._devices.device import Work
+from ostinato._plan.plan import Program
+
+# Triton gives every kernel two more pointers than its source shows, to scratch memory that ours do not use.
+_HIDDEN_ARGUMENTS = (0, 0)
+_STAMP_BYTES = 16
+CARVEOUT = None
+
+
+class Kernel:
+    """A binary is the bytes of shared memory that a block needs, as a little-endian uint32, and then a cubin."""
+
+    def __init__(self, context: Context, program: Program, binary: bytes) -> None:
+        self.name = program.name
+        self.threads = 32 * program.options["warps"]
+        self.shared_bytes = int.from_bytes(binary[:4], "little")
+        action = f"load kernel '{program.name}'"
+        with context:
+            module = checked(cuda.cuModuleLoadData(binary[4:]), action)
+            context.own(self, cuda.cuModuleUnload, module)
+            self.function = checked(cuda.cuModuleGetFunction(module, program.name.encode()), action)
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cuda.cuFuncSetAttribute(self.function, limit, self.shared_bytes), action)
+            if CARVEOUT is not None:
+                key = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                checked(cuda.cuFuncSetAttribute(self.function, key, CARVEOUT), action)
+
+
+def launch_each(work: Work[Memory, Kernel], stream: Any) -> None:
+    for kernel, blocks, arguments in _calls(work):
+        shape = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        checked(cuda.cuLaunchKernel(kernel.function, *shape, stream, arguments, 0), f"launch kernel '{kernel.name}'")
+
+
+class Graph:
+    """The launches as a chain. It is built node by node, since another thread's call can spoil a stream's capture.
+
+    With `overlapping`, a kernel may start before the one ahead of it has ended, and waits for that by itself.
+    """
+
+    def __init__(self, context: Context, work: Work[Memory, Kernel], overlapping: bool) -> None:
+        self._work = work
+        with context:
+            graph = checked(cuda.cuGraphCreate(0), "make a graph")
+            try:
+                _chain(graph, [_add_node(graph, *call) for call in _calls(work)], overlapping)
+                self.executable = checked(cuda.cuGraphInstantiate(graph, 0), "instantiate a graph")
+            finally:
+                cuda.cuGraphDestroy(graph)
+        context.own(self, cuda.cuGraphExecDestroy, self.executable)
+
+
+def _calls(work: Work[Memory, Kernel]) -> Iterator[tuple[Kernel, int, int]]:
+    """Each kernel, its blocks, and the address of pointers to its arguments, which last until the next is taken."""
+    for number, launch in enumerate(work.launches):
+        stamps = work.stamps.address + _STAMP_BYTES * number if work.stamps else 0
+        memories = (*launch.buffers, launch.sizes or work.sizes, work.fault)
+        values = np.array([*(memory.address for memory in memories), stamps, *_HIDDEN_ARGUMENTS], np.uint64)
+        pointers = np.arange(0, values.nbytes, values.itemsize, np.uint64) + np.uint64(values.ctypes.data)
+        yield launch.kernel, launch.grid[0], pointers.ctypes.data
+
+
+def _add_node(graph: Any, kernel: Kernel, blocks: int, arguments: int) -> Any:
+    node = cuda.CUDA_KERNEL_NODE_PARAMS()
+    node.func, node.sharedMemBytes, node.kernelParams = kernel.function, kernel.shared_bytes, arguments
+    node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+    node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
+    return checked(cuda.cuGraphAddKernelNode(graph, None, 0, node), f"record kernel '{kernel.name}'")
+
+
+def _chain(graph: Any, nodes: list[Any], overlapping: bool) -> None:
+    edge = cuda.CUgraphEdgeData()
+    if overlapping:
+        edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    # cuda-bindings 13 dropped the suffix.
+    add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)
+    for earlier, later in zip(nodes, nodes[1:]):
+        checked(add(graph, [earlier], [later], [edge], 1), "order the kernels of a graph")

@@ -1,0 +1,44 @@
+"""Memory on the card, and the host's memory that the card can reach."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+from cuda.bindings import driver as cuda
+
+from ostinato._devices.cuda.driver import Context, checked
+
+# A gather from an empty table reads its first row before it reports the fault.
+_LEAST_BYTES = 256
+
+
+@dataclass(eq=False)
+class Memory:
+    """`host` is the same bytes, if they are the host's. `owner` keeps memory alive that is another library's."""
+
+    address: int
+    nbytes: int
+    host: ctypes.Array[ctypes.c_char] | None = None
+    owner: object = None
+
+
+def on_card(context: Context, nbytes: int) -> Memory:
+    nbytes = max(nbytes, _LEAST_BYTES)
+    with context:
+        address = checked(cuda.cuMemAlloc(nbytes), f"allocate {nbytes:,} bytes")
+    memory = Memory(int(address), nbytes)
+    context.own(memory, cuda.cuMemFree, address)
+    return memory
+
+
+def mapped(context: Context, nbytes: int) -> Memory:
+    """Pinned zeros, at an address that means the same to the host and the card."""
+    nbytes = max(nbytes, _LEAST_BYTES)
+    flags = cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
+    with context:
+        address = int(checked(cuda.cuMemHostAlloc(nbytes, flags), f"pin {nbytes:,} bytes of the host's memory"))
+    ctypes.memset(address, 0, nbytes)
+    memory = Memory(address, nbytes, (ctypes.c_char * nbytes).from_address(address))
+    context.own(memory, cuda.cuMemFreeHost, address)
+    return memory

@@ -1,0 +1,66 @@
+"""Kernels compile without a GPU, to the instructions that make them fast."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ostinato import EPFail
+from ostinato._codegen.generator import build, generator_for
+from ostinato._devices.cuda import target_for
+from ostinato._plan.plan import Program
+from tests.codegen.cuda import kernels
+from tests.codegen.cuda.harness import suitable
+from tests.codegen.cuda.kernels import KERNELS, OPERATOR_TYPES
+
+
+def variants_of(kernel, target, name="tested_kernel"):
+    return generator_for(target).implement(kernel, name).stages[0]
+
+
+@pytest.mark.parametrize(("architecture", "tf32", "most_shared"), [("sm_80", "0", 99 << 10), ("sm_90", "1", 227 << 10)])
+def test_every_form_compiles(architecture, tf32, most_shared):
+    target = target_for(architecture, {"use_tf32": tf32})
+    programs = [variants_of(kernels.operators(dtype), target)[0].program for dtype in OPERATOR_TYPES]
+    for name, (kernel, sizes) in KERNELS.items():
+        variants = variants_of(kernel, target, f"{name}_kernel")
+        # One target takes the largest tiles, with 64-bit indices, and the other the tiles that the other tests run.
+        programs.append((variants[-1] if architecture == "sm_80" else suitable(variants, sizes[-1])).program)
+    for binary in build(programs, target):
+        assert binary[4:8] == b"\x7fELF" and int.from_bytes(binary[:4], "little") <= most_shared
+
+
+def test_a_convolution_of_free_size_feeds_tensor_cores_through_a_pipeline_of_vectors(tmp_path):
+    import triton
+
+    target = target_for("sm_90", {})
+    (binary,) = build([suitable(variants_of(kernels.convolution(128), target), 5000).program], target)
+    (tmp_path / "cubin").write_bytes(binary[4:])
+    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "cubin"], text=True)
+    assert "HGMMA" in code and "LDGSTS.E.BYPASS.128" in code and "ACQBULK" in code
+    assert "LDG.E.U16" not in code and "LDGSTS.E " not in code
+
+
+def test_a_kernel_that_does_not_compile_is_named():
+    program = Program("broken_kernel", "def broken_kernel(:", {"warps": 1, "stages": 1})
+    with pytest.raises(EPFail, match="broken_kernel.*sm_80"):
+        list(build([program], target_for("sm_80", {})))
+
+
+def test_building_does_not_run_the_callers_script_again(tmp_path):
+    script = """
+import sys
+from ostinato._codegen.generator import build
+from ostinato._devices.cuda import target_for
+from ostinato._plan.plan import Program
+print("started")
+source = 'import triton\\n@triton.jit\\ndef empty(x: "*i32"):\\n    pass\\n'
+print(len(list(build([Program("empty", source, {"warps": 1, "stages": 1})] * 2, target_for("sm_90", {})))))
+print("triton" in sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True).split() == [
+        "started",
+        "2",
+        "False",
+    ]

@@ -1,0 +1,79 @@
+"""Generated kernels give the oracle's numbers."""
+
+import numpy as np
+import pytest
+
+from ostinato._codegen.cuda import tiles
+from ostinato._codegen.cuda.tiles import Tile
+from ostinato._codegen.generator import generator_for
+from ostinato._devices.cuda import target_for
+from ostinato._dtypes import DType
+from tests.codegen.cuda import kernels
+from tests.codegen.cuda.harness import check, compare, execute, suitable
+from tests.codegen.cuda.kernels import FLOAT, HALF, KERNELS, OPERATOR_TYPES
+
+_FLOATS = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 3, 6, 1e-40, 1e-3, 70000, -20, np.inf, -np.inf, np.nan]
+_INTEGERS = [0, 1, -1, 2, -2, 3, 7, -7, 31, 32, 33, 65, 1000, 2**31 - 1, -(2**31), -(2**63)]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_agrees_with_the_oracle(device, name):
+    kernel, sizes = KERNELS[name]
+    for n in sizes:
+        check(device, kernel, n)
+
+
+@pytest.mark.parametrize(
+    "name", ["indexing", "gather", "convolution", "free_product", "reductions", "scan", "attention"]
+)
+def test_64_bit_indices_give_the_same_answer(device, name):
+    check(device, KERNELS[name][0], 7, wide=True)
+
+
+def test_a_buffer_past_32_bits_gets_64_bit_indices():
+    (variants,) = generator_for(target_for("sm_90", {})).implement(kernels.normalisation(kernels.n, 100), "k").stages
+    assert "tl.int64" not in suitable(variants, 10**6).program.source
+    assert "tl.cast(tl.program_id(0), tl.int64)" in suitable(variants, 2**31 // 100).program.source
+
+
+@pytest.mark.parametrize("dtype", OPERATOR_TYPES, ids=str)
+def test_every_operator_at_awkward_values(device, dtype):
+    values = np.array(_FLOATS if dtype.is_float else _INTEGERS).astype(dtype.numpy)
+    kernel = kernels.operators(dtype)
+    for store, (got, expected) in zip(kernel.stores, compare(device, kernel, inputs=[values, values])):
+        is_function = any(word in str(store.value) for word in ("exp", "log", "sin", "cos", "tanh", "erf", "power"))
+        if is_function:
+            np.testing.assert_allclose(got, expected, 4 * np.finfo(got.dtype).eps, 1e-44, err_msg=str(store.value))
+        else:
+            np.testing.assert_array_equal(got, expected, str(store.value))
+
+
+def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
+    kernel = kernels.gather(10)
+    arrays = dict(zip(kernel.buffers, [np.uint8([3, 10]), np.ones(80, np.float32), np.zeros(16, np.float32)]))
+    assert execute(device, kernel, arrays, 2)[1] != 0
+    arrays[kernel.buffers[0]][1] = 9
+    assert execute(device, kernel, arrays, 2)[1] == 0
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        Tile(16, 16, 32, 4, 3),
+        Tile(64, 32, 32, 4, 1),
+        Tile(32, 16, 32, 4, 3, splits=3),
+        Tile(16, 16, 128, 4, 1, 3, sliced=True),
+    ],
+    ids=str,
+)
+def test_any_tile_gives_the_same_answer(device, monkeypatch, tile):
+    monkeypatch.setattr(tiles, "choose", lambda problem, chip: tile)
+    check(device, kernels.product(HALF, HALF, rows=37, depth=370, batch=2))
+    check(device, kernels.product(DType.uint8, DType.uint8, rows=5, depth=380))
+
+
+def test_tf32_is_rounded_and_so_has_no_bias(open_device):
+    kernel = kernels.product(FLOAT, FLOAT, rows=16, columns=16, depth=256)
+    inputs = [np.random.default_rng(seed).uniform(1, 2, 16 * 256).astype(np.float32) for seed in range(2)]
+    ((got, expected),) = compare(open_device(use_tf32="1"), kernel, inputs=inputs)
+    assert 1e-6 < np.abs(got / expected - 1).max() < 1e-4
