@@ -44,7 +44,10 @@ class Bound:
 
 
 class Arena:
-    """`in_flight` keeps alive all that the queue may still use, and so is empty when the queue is idle."""
+    """`in_flight` keeps alive all that the queue may still use, and so is empty when the queue is idle.
+
+    `suspects` are the ports whose fault words have not been read since their segments were launched.
+    """
 
     def __init__(self, slots: Sequence[Slot], resident: Resident, records: Records) -> None:
         self.resident = resident
@@ -56,7 +59,7 @@ class Arena:
         self._memories: list[object] = [None] * len(slots)
         self._capacities = [-1] * len(slots)
         self._ports: dict[Stage, Port] = {}
-        self._suspects: set[Port] = set()
+        self.suspects: set[Port] = set()
 
     def reserve(self, slot: int, nbytes: int) -> object:
         """A slot's memory. If it has to grow, its contents and the records that use it are lost."""
@@ -111,7 +114,7 @@ class Arena:
         if len(self.in_flight) > _MOST_IN_FLIGHT:
             self.settle()
         if bound.port.faults:
-            self._suspects.add(bound.port)
+            self.suspects.add(bound.port)
         if graph_id < 0:
             self.in_flight.append(bound)
             self.queue.launch(bound.work)
@@ -124,12 +127,12 @@ class Arena:
         """Waits for the queue, and raises if a kernel has met a fault."""
         if not self.in_flight:
             return
-        suspects = self._suspects
+        suspects = self.suspects
         for port in suspects:
             self.queue.read(port.fault, port.code)
         self.queue.finish()
         if suspects:
-            self._suspects = set()
+            self.suspects = set()
             if faulty := [port for port in suspects if port.code[0]]:
                 self._report(faulty)
         self.in_flight.clear()

@@ -13,11 +13,12 @@ from ostinato import _errors
 from ostinato._dtypes import Array
 from ostinato._errors import Fail, InvalidArgument, RuntimeException
 from ostinato._ir.dim import Symbol, evaluate
-from ostinato._plan.plan import RUN_NUMBER, Check, Example, Fetch, Held, HostCall, Operand, Refusal, Stored
+from ostinato._plan.plan import RUN_NUMBER, Check, Fetch, Held, HostCall, Operand, Refusal, Stored
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.formula import Values
-from ostinato._runtime.route import Learned, Leg, Route, Shapes, Start, explain
+from ostinato._runtime.route import Learned, Leg, Route, Start, explain
 from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.search import further_starts, storing
 from ostinato._runtime.sizing import Sized, size_class
 from ostinato._runtime.tensor import DeviceTensor, Place, on_host
 
@@ -32,6 +33,7 @@ class Control(Protocol):
 class Run:
     """With a negative `graph_id` it launches step by step. Setting `control.terminate` stops it between segments."""
 
+    _number: int
     _start: Start
     _arena: Arena
     _feeds: Mapping[str, Any]
@@ -43,6 +45,7 @@ class Run:
         self._runtime = runtime
         self._graph_id = graph_id
         self._control = control
+        self._refusals: dict[Route, Leg] = {}
 
     def execute(
         self, feeds: Mapping[str, Any], names: Sequence[str], destinations: Sequence[Destination] | None = None
@@ -50,28 +53,34 @@ class Run:
         runtime = self._runtime
         runtime.library.require_unchanged()
         self._feeds, starts = runtime.admit(feeds)
-        if self._kept:
-            starts = tuple(start for start in starts if self._kept <= start.route.tensors)
-        number = runtime.count(self._graph_id >= 0)
-        search = None
-        while True:
-            for start in starts:
-                route = start.route
-                leg = route.after(start.origin, ((RUN_NUMBER, number),) if route.is_random else ())
-                if type(leg.stop) is not Check:
-                    self._start, self._arena, self._held = start, runtime.borrow(route), {}
-                    try:
-                        leg = self._follow(leg)
-                        if leg.stop is None:
-                            return (
-                                self._deliver(leg, names, destinations) if destinations else self._collect(leg, names)
-                            )
-                    finally:
-                        runtime.give_back(route, self._arena)
-                search = search or _Search(runtime, self._feeds, self._kept)
-                search.refuse(route, leg)
-            search = search or _Search(runtime, self._feeds, self._kept)
-            starts = search.widen()
+        self._number = runtime.count(self._graph_id >= 0)
+        for start in storing(starts, self._kept):
+            if (outputs := self._attempt(start, names, destinations)) is not None:
+                return outputs
+        further = further_starts(runtime, runtime.inputs.shapes(self._feeds), self._refusals, self._kept)
+        while (outputs := self._attempt(next(further), names, destinations)) is None:
+            pass
+        return outputs
+
+    def _attempt(
+        self, start: Start, names: Sequence[str], destinations: Sequence[Destination] | None
+    ) -> list[Any] | None:
+        """The outputs, or None if a guard fails."""
+        route = start.route
+        leg = route.after(start.origin, ((RUN_NUMBER, self._number),) if route.is_random else ())
+        if type(leg.stop) is not Check:
+            self._start, self._arena, self._held = start, self._runtime.borrow(route), {}
+            try:
+                leg = self._follow(leg)
+                if leg.stop is None:
+                    return self._deliver(leg, names, destinations) if destinations else self._collect(leg, names)
+            finally:
+                self._runtime.give_back(route, self._arena)
+        assert isinstance(leg.stop, Check)
+        if leg.stop.kind == "requirement":
+            raise InvalidArgument(explain(leg.stop, leg.values))
+        self._refusals[route] = leg
+        return None
 
     def _launch(self, leg: Leg, sized: Sized) -> None:
         arena = self._arena
@@ -142,12 +151,11 @@ class Run:
     def _gather(self, operands: Sequence[Operand | None], values: Values) -> list[Any]:
         """Values on the host. The device is waited for only if it has one of them."""
         gathered = [self._at_hand(operand, values) for operand in operands]
-        remote = [
-            (index, each) for index, each in enumerate(operands) if type(each) is Stored and gathered[index] is None
-        ]
-        for index, operand in remote:
-            array = np.empty([evaluate(size, values) for size in operand.shape], operand.dtype.numpy)
-            gathered[index] = self._arena.read(self._arena.memory(operand.location), array)
+        remote = False
+        for index, operand in enumerate(operands):
+            if isinstance(operand, Stored) and gathered[index] is None:
+                array = np.empty([evaluate(size, values) for size in operand.shape], operand.dtype.numpy)
+                gathered[index], remote = self._arena.read(self._arena.memory(operand.location), array), True
         if remote:
             self._arena.settle()
         return gathered
@@ -168,97 +176,49 @@ class Run:
         return feed.reshape(shape) if isinstance(feed, np.ndarray) else None
 
     def _collect(self, leg: Leg, names: Sequence[str]) -> list[Any]:
-        results = [self._output(leg, name) for name in names]
+        results = [self._send(leg, name, None) for name in names]
         self._arena.settle()
         return results
 
-    def _output(self, leg: Leg, name: str, array: Array | None = None) -> Any:
-        operand, arena = self._start.route.plan.outputs[name], self._arena
-        if isinstance(operand, Held):
-            return copy.deepcopy(self._at_hand(operand, leg.values))
-        if array is None:
-            array = np.empty(leg.shapes[name], operand.dtype.numpy)
-        return arena.read(arena.memory(operand.location), array)
-
     def _deliver(self, leg: Leg, names: Sequence[str], destinations: Sequence[Destination]) -> list[Any]:
-        """Changes no destination unless the run has succeeded and all of them fit."""
-        arena, outputs = self._arena, self._start.route.plan.outputs
-        arena.settle()
-        for name, destination in zip(names, destinations):
-            if isinstance(destination, np.ndarray | DeviceTensor):
-                _check_fit(name, outputs[name], leg.shapes.get(name, ()), destination)
-        results = []
-        for name, destination in zip(names, destinations):
-            operand = outputs[name]
-            if isinstance(operand, Held) or destination is None:
-                results.append(self._output(leg, name))
-            elif isinstance(destination, np.ndarray):
-                results.append(self._output(leg, name, destination))
-            else:
-                shape = leg.shapes[name]
-                tensor = (
-                    destination.empty(shape, operand.dtype.numpy) if isinstance(destination, Place) else destination
-                )
-                tensor.shape = shape
-                arena.copy(arena.memory(operand.location), tensor.memory, tensor.nbytes)
-                results.append(tensor)
-        arena.settle()
+        """Changes none of the caller's memory unless the run has succeeded and every output fits."""
+        outputs = self._start.route.plan.outputs
+        filled = [
+            (name, each) for name, each in zip(names, destinations) if isinstance(each, np.ndarray | DeviceTensor)
+        ]
+        misfits = [text for name, each in filled if (text := _misfit(name, outputs[name], leg.shapes.get(name), each))]
+        if misfits or (filled and self._arena.suspects):
+            self._arena.settle()
+        if misfits:
+            raise InvalidArgument(misfits[0])
+        results = [self._send(leg, name, destination) for name, destination in zip(names, destinations)]
+        self._arena.settle()
         return results
 
-
-class _Search:
-    """What a run has learned from the Plans that refused it."""
-
-    def __init__(self, runtime: Runtime, feeds: Mapping[str, Any], kept: frozenset[str]) -> None:
-        self._runtime = runtime
-        self._kept = kept
-        self._feeds = feeds
-        self._tried: set[Route] = set()
-        self._refusals: list[Leg] = []
-        self._example: Example | None = None
-
-    def refuse(self, route: Route, leg: Leg) -> None:
-        assert isinstance(leg.stop, Check)
-        if leg.stop.kind == "requirement":
-            raise InvalidArgument(explain(leg.stop, leg.values))
-        self._tried.add(route)
-        self._refusals.append(leg)
-
-    def widen(self) -> tuple[Start, ...]:
-        shapes = self._runtime.inputs.shapes(self._feeds)
-        values = {name: value for leg in self._refusals for name, value in leg.values.items() if name != RUN_NUMBER}
-        reasons = [explain(leg.stop, leg.values) for leg in self._refusals if isinstance(leg.stop, Check)]
-        reason = reasons[-1] if reasons else f"no Plan takes inputs of the shapes {shapes}"
-        example = Example(shapes, values, tuple(sorted(self._kept))) if self._kept else Example(shapes, values)
-        with self._runtime.compiling:
-            if starts := self._untried(shapes):
-                return starts
-            if example == self._example:
-                raise Fail(f"the Plan that was compiled for these inputs refuses them: {reason}")
-            self._example = example
-            self._runtime.compile(example, reason)
-            return self._untried(shapes)
-
-    def _untried(self, shapes: Shapes) -> tuple[Start, ...]:
-        starts = self._runtime.starts(shapes)
-        return tuple(
-            each
-            for each in starts
-            if each.route not in self._tried and (not self._kept or self._kept <= each.route.tensors)
-        )
+    def _send(self, leg: Leg, name: str, destination: Destination) -> Any:
+        operand = self._start.route.plan.outputs[name]
+        if isinstance(operand, Held):
+            return copy.deepcopy(self._at_hand(operand, leg.values))
+        memory, shape = self._arena.memory(operand.location), leg.shapes[name]
+        if destination is None:
+            return self._arena.read(memory, np.empty(shape, operand.dtype.numpy))
+        if isinstance(destination, np.ndarray):
+            return self._arena.read(memory, destination)
+        tensor = destination.empty(shape, operand.dtype.numpy) if isinstance(destination, Place) else destination
+        tensor.shape = shape
+        self._arena.copy(memory, tensor.memory, tensor.nbytes)
+        return tensor
 
 
-def _check_fit(name: str, operand: Operand, shape: tuple[int, ...], destination: Array | DeviceTensor) -> None:
-    if isinstance(operand, Held):
-        raise InvalidArgument(
-            f"output {name!r} is no numeric tensor, so it cannot fill a buffer. Bind it by name alone."
-        )
+def _misfit(name: str, operand: Operand, shape: tuple[int, ...] | None, destination: Array | DeviceTensor) -> str:
+    if isinstance(operand, Held) or shape is None:
+        return f"output {name!r} is no numeric tensor, so it cannot fill a buffer. Bind it by name alone."
     fits = destination.can_hold(shape) if isinstance(destination, DeviceTensor) else destination.shape == shape
     if fits and destination.dtype == operand.dtype.numpy:
-        return
+        return ""
     growth = getattr(destination, "growth", None)
     room = f", with room for {growth[1]} on axis {growth[0]}" if growth else ""
-    raise InvalidArgument(
+    return (
         f"output {name!r} is {operand.dtype} of shape {list(shape)}, but the buffer bound to it is "
         f"{destination.dtype} of shape {list(destination.shape)}{room}. Bind one that fits."
     )

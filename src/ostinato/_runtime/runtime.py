@@ -64,9 +64,9 @@ class Runtime:
         plan = self.library.compile(example, reason)
         self._add_routes()
         for route in self.routes:
-            if route.plan is plan and getattr(example, "kept", ()):
+            if route.plan is plan and example.kept:
                 # A tensor that it was asked to store and does not is one that its runs never compute.
-                route.tensors |= set(getattr(example, "kept", ()))
+                route.tensors |= set(example.kept)
 
     def count(self, replayed: bool) -> int:
         """Counts a run, and returns its number for random operators."""
