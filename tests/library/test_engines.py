@@ -11,6 +11,7 @@ import pytest
 
 import ostinato
 from ostinato._plan.container import unpack
+from ostinato._plan.plan import steps
 from tests.library.models import (
     BROADCAST,
     COMPILER,
@@ -25,6 +26,7 @@ from tests.library.models import (
 )
 from tests.support import CPU, CUDA, WEBGPU, assert_close, build, graph_id, mlp, reference, rows, session
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
 each_mode = pytest.mark.parametrize("embed", [False, True], ids=["beside", "embedded"])
 
 
@@ -41,9 +43,9 @@ def test_an_engine_captures_and_replays_as_a_fresh_compile_does(provider, embed,
     assert loaded.stats()["replays"] == 4
 
 
-def test_running_an_engine_imports_no_compiler_and_needs_no_cache(tmp_path):
+def test_running_an_engine_imports_no_compiler_and_needs_no_cache(tmp_path, monkeypatch):
     path = engine(mlp(), tmp_path)
-    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("OSTINATO_CACHE_DIR", str(tmp_path / "cache"))
     assert not re.search(COMPILER, modules_after_running(path))
     assert not (tmp_path / "cache").exists()
 
@@ -136,7 +138,7 @@ def test_several_targets_share_their_weights(webgpu, tmp_path):
     data = (tmp_path / "model_OstinatoExecutionProvider.bin").read_bytes()
     assert len(data) < 1.2 * table().nbytes
     assert any(
-        name.startswith("cuda:sm_90") and blob[:4] == b"\x7fELF" for name, blob in unpack(memoryview(data)).items()
+        name.startswith("cuda:sm_90") and b"\x7fELF" in bytes(blob) for name, blob in unpack(memoryview(data)).items()
     )
     keys = {each.key.partition(".")[2] for each in onnx.load(path).metadata_props}
     assert keys == {CPU, WEBGPU, CUDA}
@@ -161,3 +163,15 @@ def test_a_forked_child_runs_and_compiles_even_if_the_parent_was_compiling(tmp_p
         child.start()
     child.join(120)
     assert child.exitcode == 0
+
+
+def test_an_engine_stores_the_tensors_that_it_is_asked_to_keep():
+    options = ostinato.SessionOptions()
+    options.add_session_config_entry("ostinato.kept_tensors", "a")
+    loaded = session(ostinato.ModelCompiler(options, mlp(), targets=["cpu"]).compile_to_bytes())
+    (plan,) = loaded._runtime.library.plans
+    assert any("a" in step.results for step in steps(plan))
+    assert set(loaded._runtime.library.bundle.gauges) == {"float32/sum", "float32/min", "float32/max"}
+    options.add_session_config_entry("ostinato.kept_tensors", "a, absent")
+    with pytest.raises(ostinato.InvalidArgument, match=r"\['absent'\]"):
+        ostinato.ModelCompiler(options, mlp(), targets=["cpu"]).compile_to_bytes()

@@ -4,6 +4,8 @@ import ostinato
 from tests.library.models import compiler
 from tests.support import CPU, CUDA, assert_close, mlp, reference, rows, session
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 
 @pytest.fixture
 def path(tmp_path):

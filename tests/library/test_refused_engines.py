@@ -5,6 +5,8 @@ import ostinato
 from tests.library.models import compiler, engine, rewrite
 from tests.support import build, mlp, session
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -13,7 +15,9 @@ def path(tmp_path):
 
 
 def refused(model, cause):
-    return pytest.raises(ostinato.InvalidGraph, session, model).match(cause)
+    with pytest.raises(ostinato.InvalidGraph) as refusal:
+        session(model)
+    return refusal.match(cause)
 
 
 def set_attribute(path, name, value):

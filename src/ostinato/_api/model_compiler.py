@@ -13,7 +13,7 @@ from ostinato._api.options import SessionOptions
 from ostinato._api.providers import PROVIDERS, open_provider
 from ostinato._api.targets import targets_for
 from ostinato._errors import Fail, InvalidArgument
-from ostinato._library.engine_writer import Engine, build_engine, container_path
+from ostinato._library.engine_writer import Engine, Recipe, build_engine, container_path
 from ostinato._library.opening import open_for_target
 from ostinato._library.source import ModelFiles
 from ostinato._plan.cache import Cache
@@ -108,7 +108,8 @@ class ModelCompiler:
         folder = self._options._entries.get("session.model_external_initializers_file_folder_path")
         files = ModelFiles(self._source, self._options._dimensions, cache, Path(folder) if folder else None)
         examples = _examples_needed(files, self._feeds, cache) if self._feeds else []
-        return build_engine(files, self._providers, examples, self._keeps_source, cache)
+        kept = filter(None, map(str.strip, self._options._entries.get("ostinato.kept_tensors", "").split(",")))
+        return build_engine(files, self._providers, Recipe(examples, tuple(kept), self._keeps_source), cache)
 
 
 def write_context(source: Path | bytes, options: SessionOptions, provider: str, settings: dict[str, str]) -> None:

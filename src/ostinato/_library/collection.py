@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
-from ostinato._dtypes import Array
+from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument
+from ostinato._ir.term import postorder
 from ostinato._library.compiling import build_binaries, compile_plan
 from ostinato._library.fingerprints import Watched
+from ostinato._library.gauge import gauge_model
 from ostinato._library.library import Signature
 from ostinato._library.shelf import Shelf
 from ostinato._library.source import Source
+from ostinato._locks import new_lock
+from ostinato._model.subgraphs import subgraphs
 from ostinato._plan.bundle import Bundle
 from ostinato._plan.cache import Cache
 from ostinato._plan.plan import Example, Plan, Program, Target
@@ -35,10 +37,9 @@ class Collection:
     cache: Cache
     engine: Watched | None = None
     examples: list[Example | None] = field(default_factory=list, init=False)
-    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def __post_init__(self) -> None:
-        _alive.add(self)
+        self._lock = new_lock()
 
     @property
     def plans(self) -> Sequence[Plan]:
@@ -78,17 +79,23 @@ class Collection:
             )
         with self._lock:
             compiled = compile_plan(self.source.read(), self.target, self.bundle.weights, example)
-            self.bundle.add(self.shelf.store(self.signature, compiled, self.source.finish_reading))
+            # Keeping values makes a Plan slower, so later sessions must not find it.
+            shelf = Shelf.in_memory(self.bundle.weights) if example and example.kept else self.shelf
+            self.bundle.add(shelf.store(self.signature, compiled, self.source.finish_reading))
             self.examples.append(example)
             return self.plans[-1]
 
+    def gauge(self, dtype: DType, reduction: str) -> Plan:
+        with self._lock:
+            if (name := f"{dtype}/{reduction}") not in self.bundle.gauges:
+                compiled = compile_plan(gauge_model(dtype, reduction), self.target, {}, None)
+                self.bundle.add(Bundle(weights=compiled.weights, gauges={name: compiled.plans[0]}))
+            return self.bundle.gauges[name]
 
-def _unlock_all() -> None:
-    """A thread that was compiling does not exist in a forked child."""
-    for collection in _alive:
-        collection._lock = threading.Lock()
-
-
-_alive: weakref.WeakSet[Collection] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_all)
+    def can_keep(self, name: str) -> bool:
+        if self.source is None:
+            return False
+        with self._lock:
+            graphs = postorder([self.source.read().graph], lambda graph: chain(*map(subgraphs, graph.nodes)))
+            self.source.finish_reading()
+        return any(name in node.outputs for graph in graphs for node in graph.nodes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -11,6 +12,8 @@ from ostinato._model.wire import Message
 
 OPERATOR, DOMAIN = "EPContext", "com.microsoft"
 SOURCE = "OstinatoExecutionProvider"
+# The producer_version, at the start of the file, by which even a truncated engine is known for one.
+MARK = "ostinato engine"
 COMPATIBILITY = "ep_compatibility_info."
 
 
@@ -31,18 +34,26 @@ class Context:
 
 
 def find_context(data: memoryview) -> Context | None:
-    """Of most other models it reads only the outermost fields. It leaves damage for the model reader to report."""
-    try:
+    """None for any other model, damaged or not."""
+    with suppress(InvalidProtobuf):
         model = Message(data)
-        if all(opset.text(1) != DOMAIN for opset in model.messages(8)):
-            return None
-        nodes = model.message(7).blobs(1)
-        if len(nodes) != 1 or (node := Message(nodes[0])).text(4) != OPERATOR:
-            return None
-        attributes = {attribute.text(1): attribute for attribute in node.messages(5)}
-        metadata = model.entries(14)
-    except InvalidProtobuf:
+        if node := _only_context_node(model):
+            return _context(model, node)
+    if MARK.encode() in bytes(data[:256]):
+        raise InvalidGraph("it is an engine that is truncated or was altered. Copy or compile it again.")
+    return None
+
+
+def _only_context_node(model: Message) -> Message | None:
+    """Of most models it reads only the outermost fields."""
+    if all(opset.text(1) != DOMAIN for opset in model.messages(8)):
         return None
+    nodes = model.message(7).blobs(1)
+    return node if len(nodes) == 1 and (node := Message(nodes[0])).text(4) == OPERATOR else None
+
+
+def _context(model: Message, node: Message) -> Context:
+    attributes = {attribute.text(1): attribute for attribute in node.messages(5)}
 
     def attribute(name: str) -> Message:
         return attributes.get(name) or Message(memoryview(b""))
@@ -55,7 +66,7 @@ def find_context(data: memoryview) -> Context | None:
         partition=attribute("partition_name").text(4),
         inputs=node.texts(1),
         outputs=node.texts(2),
-        metadata={key: value for key, value in metadata.items() if not key.startswith(COMPATIBILITY)},
+        metadata={key: value for key, value in model.entries(14).items() if not key.startswith(COMPATIBILITY)},
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ostinato._errors import InvalidArgument
-from ostinato._library.context import DOMAIN, OPERATOR, SOURCE
+from ostinato._library.context import DOMAIN, MARK, OPERATOR, SOURCE
 from ostinato._library.library import Signature
 from ostinato._model.model import Declaration, TensorType, ValueType
 from ostinato._plan.container import ALIGNMENT
@@ -51,6 +51,7 @@ def _start(signature: Signature, attributes: Mapping[str, int | str], size: int,
     )
     model = _fields(
         (1, _IR_VERSION),
+        (3, MARK),
         (2, signature.producer),
         (4, signature.domain),
         (5, signature.version),

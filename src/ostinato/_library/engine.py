@@ -87,8 +87,8 @@ def _choose(targets: tuple[Target, ...], device: Device[Any, Any, Any]) -> Targe
 
 
 def _require_complete(bundle: Bundle) -> None:
-    missing = {program.key for program in programs(bundle.plans)} - bundle.binaries.keys()
-    missing |= set(weight_keys(tuple(bundle.plans))) - bundle.weights.keys()
+    missing = {program.key for program in programs(bundle.every_plan)} - bundle.binaries.keys()
+    missing |= set(weight_keys(bundle.every_plan)) - bundle.weights.keys()
     if missing or not bundle.plans:
         raise ValueError("a Plan, a weight or a binary is missing")
 

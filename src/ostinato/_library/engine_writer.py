@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 
-from ostinato._errors import Fail, InvalidArgument
+from ostinato._errors import Fail, InvalidArgument, Unsupported
 from ostinato._library.collection import Collection
 from ostinato._library.context import COMPATIBILITY, SOURCE, partition_name
 from ostinato._library.context_writer import context_model
+from ostinato._library.gauge import REDUCTIONS
 from ostinato._library.library import Signature
 from ostinato._library.opening import open_for_target
 from ostinato._library.signature import signature_to_blob
@@ -21,7 +22,7 @@ from ostinato._plan.bundle import Bundle, programs, under, weight_keys
 from ostinato._plan.cache import Cache
 from ostinato._plan.codec import encode
 from ostinato._plan.container import FORMAT_VERSION, pack, stated_checksum, to_json
-from ostinato._plan.plan import Example, Target
+from ostinato._plan.plan import Example, Plan, Stored, Target, steps
 
 
 @dataclass(frozen=True)
@@ -62,24 +63,24 @@ class Engine:
         return str(to_json({"format": FORMAT_VERSION, "targets": targets}), "ascii")
 
 
-def build_engine(
-    files: ModelFiles, providers: Mapping[Target, str], examples: Sequence[Example], keeps_source: bool, cache: Cache
-) -> Engine:
-    blobs = {"targets": to_json(encode(tuple(providers)))}
-    for target in providers:
-        library = open_for_target(files, target, cache).afresh()
-        for example in examples:
-            library.compile(example, "")
-        if not keeps_source and not any(plan.complete for plan in library.plans):
-            raise InvalidArgument(
-                f"{files.name} does not declare enough of its inputs to be compiled without an example. "
-                "Give one (--shape or --inputs), or keep the source (--keep-source)."
-            )
-        blobs |= under(str(target), _built(library).blobs())
-    blobs["signature"] = signature_to_blob(library.signature)
-    container = pack({**blobs, **under("source", files.blobs() if keeps_source else {})})
+@dataclass(frozen=True)
+class Recipe:
+    """`kept` names values that the Plans must store, so that a profile can read them."""
+
+    examples: Sequence[Example] = ()
+    kept: tuple[str, ...] = ()
+    keeps_source: bool = False
+
+
+def build_engine(files: ModelFiles, providers: Mapping[Target, str], recipe: Recipe, cache: Cache) -> Engine:
+    libraries = [_compiled(files, target, recipe, cache) for target in providers]
+    signature = libraries[0].signature
+    blobs = {"signature": signature_to_blob(signature), "targets": to_json(encode(tuple(providers)))}
+    for library in libraries:
+        blobs |= under(str(library.target), _built(library).blobs())
+    container = pack({**blobs, **under("source", files.blobs() if recipe.keeps_source else {})})
     files.finish_reading()
-    return Engine(library.signature, providers, container, files.file.path.name if files.file else "")
+    return Engine(signature, providers, container, files.file.path.name if files.file else "")
 
 
 def container_path(model: Path, providers: Sequence[str]) -> Path:
@@ -88,15 +89,43 @@ def container_path(model: Path, providers: Sequence[str]) -> Path:
     return model.with_name(f"{model.stem.removesuffix('_ctx')}_{provider}.bin")
 
 
+def _compiled(files: ModelFiles, target: Target, recipe: Recipe, cache: Cache) -> Collection:
+    library = open_for_target(files, target, cache).afresh()
+    examples = list(recipe.examples)
+    if recipe.kept:
+        if unknown := [name for name in recipe.kept if not library.can_keep(name)]:
+            raise InvalidArgument(f"ostinato.kept_tensors names {unknown}, which no node of {files.name} gives.")
+        library.bundle.plans.clear()
+        examples.insert(0, Example({}))
+    for example in examples:
+        library.compile(replace(example, kept=recipe.kept), "")
+    if not recipe.keeps_source and not any(plan.complete for plan in library.plans):
+        raise InvalidArgument(
+            f"{files.name} does not declare enough of its inputs to be compiled without an example. "
+            "Give one (--shape or --inputs), or keep the source (--keep-source)."
+        )
+    return library
+
+
 def _built(library: Collection) -> Bundle:
-    """With every variant's binary, and only the weights that are used."""
-    plans = list(library.plans)
-    every = programs(plans)
-    binaries = dict(zip((program.key for program in every), library.binaries(every)))
-    return Bundle(plans, {key: library.weight(key) for key in weight_keys(tuple(plans))}, binaries)
+    """With every variant's binary, the gauges that a profile could ask for, and only the weights that are used."""
+    for dtype in dict.fromkeys(each.dtype for plan in library.plans for each in _named_tensors(plan)):
+        with suppress(Unsupported):
+            for reduction in REDUCTIONS:
+                library.gauge(dtype, reduction)
+    bundle = library.bundle
+    library.binaries(programs(bundle.every_plan))
+    return replace(bundle, weights={key: bundle.weights[key] for key in weight_keys(bundle.every_plan)})
+
+
+def _named_tensors(plan: Plan) -> list[Stored]:
+    results = (result for step in steps(plan) for result in step.results.values())
+    return [each for each in (*plan.inputs.values(), *plan.outputs.values(), *results) if isinstance(each, Stored)]
 
 
 def _release() -> str:
+    from importlib import metadata
+
     try:
         return metadata.version("ostinato")
     except metadata.PackageNotFoundError:

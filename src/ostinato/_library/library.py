@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ostinato._dtypes import Array
+from ostinato._dtypes import Array, DType
 from ostinato._model.model import Declaration
 from ostinato._plan.plan import Example, Plan, Program
 
@@ -52,3 +52,9 @@ class Library(Protocol):
 
     def compile(self, example: Example, reason: str) -> Plan:
         """Adds a Plan for a run that the others refused. With no source, it raises InvalidArgument with `reason`."""
+
+    def gauge(self, dtype: DType, reduction: str) -> Plan:
+        """A Plan of `gauge_model`, for a profile. It is not among `plans`, and does not count as a compile."""
+
+    def can_keep(self, name: str) -> bool:
+        """Whether `compile` could be asked to keep a value of this name."""

@@ -34,7 +34,7 @@ class Shelf:
         with suppress(InvalidGraph, KeyError):
             while entry := self._cache.get(key_of(self._key, self._length)):
                 signature, link = signature_from_blob(entry["signature"]), Bundle.from_blobs(entry)
-                if not self._stored_weights.union(link.weights).issuperset(weight_keys(tuple(link.plans))):
+                if not self._stored_weights.union(link.weights).issuperset(weight_keys(link.every_plan)):
                     break
                 loaded.add(link)
                 self._extend(link)

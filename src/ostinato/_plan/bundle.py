@@ -24,17 +24,25 @@ class Bundle:
     plans: list[Plan] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)
     binaries: dict[str, bytes] = field(default_factory=dict)
+    gauges: dict[str, Plan] = field(default_factory=dict)
+
+    @property
+    def every_plan(self) -> tuple[Plan, ...]:
+        return *self.plans, *self.gauges.values()
 
     def add(self, other: Bundle) -> None:
         """A thread that finds a new Plan finds its weights."""
         self.weights = other.weights | self.weights
         self.binaries |= other.binaries
+        self.gauges |= other.gauges
         self.plans += other.plans
 
     def blobs(self) -> Blobs:
+        texts = {program.key: zlib.compress(program.source.encode()) for program in programs(self.every_plan)}
         return {
             **{f"plan/{number}": to_json(encode(plan)) for number, plan in enumerate(self.plans)},
-            **{f"text/{each.key}": memoryview(zlib.compress(each.source.encode())) for each in programs(self.plans)},
+            **{f"gauge/{name}": to_json(encode(plan)) for name, plan in self.gauges.items()},
+            **{f"text/{key}": memoryview(text) for key, text in texts.items()},
             **{f"binary/{key}": memoryview(binary) for key, binary in self.binaries.items()},
             **{f"weight/{key}": np.ravel(weight).view(np.uint8).data for key, weight in self.weights.items()},
         }
@@ -47,6 +55,7 @@ class Bundle:
                 [decode(json.loads(bytes(blob)), source_of) for blob in within(blobs, "plan").values()],
                 {key: np.frombuffer(blob, np.uint8) for key, blob in within(blobs, "weight").items()},
                 {key: bytes(blob) for key, blob in within(blobs, "binary").items()},
+                {name: decode(json.loads(bytes(blob)), source_of) for name, blob in within(blobs, "gauge").items()},
             )
 
 
