@@ -11,7 +11,8 @@ from ostinato._ir.index import symbols
 from ostinato._locks import new_lock
 from ostinato._model.model import ContainerType, Model
 from ostinato._ops.lowering import Lowered, lower_model
-from ostinato._passes.blocks import Blocks, Place
+from ostinato._passes.blocks import Blocks
+from ostinato._passes.layout import Place
 from ostinato._plan.plan import Block, Check, Example, Fetch, Held, Instruction, Operand, Plan, Stored, Target
 
 # Compiling is bound by the interpreter, so threads gain nothing by doing it at once, and terms keep one order.
@@ -26,10 +27,11 @@ def compile_model(
         lowered = lower_model(model, example)
         graph = lowered.graph
         blocks = Blocks(generator_for(target), weights)
-        arguments = [blocks.place_for(value) for value in graph.parameters]
-        results = {value: blocks.place_for(value) for value in graph.results}
+        arguments = [blocks.buffers.place_for(value) for value in graph.parameters]
+        results = {value: blocks.buffers.place_for(value) for value in graph.results}
         blocks.reserve(arguments, "input")
         blocks.reserve([results[value] for value in graph.results[: len(lowered.outputs)]], "output")
+        blocks.reserve(results.values())
         body = blocks.build(graph, arguments, [results[value] for value in graph.results])
         inputs = {name: _input(kind, place, blocks) for (name, kind), place in zip(lowered.inputs.items(), arguments)}
         outputs = {name: blocks.operand(value, results[value]) for name, value in zip(lowered.outputs, graph.results)}

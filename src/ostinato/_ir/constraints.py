@@ -264,7 +264,7 @@ def _decide(condition: Dim, usually: bool, difference: Dim | None) -> bool:
 
 
 def _simpler(a: Dim, b: Dim) -> Dim:
-    return min(a, b, key=lambda dim: len(walk(dim)))
+    return min(a, b, key=lambda dim: (len(walk(dim)), str(dim)))
 
 
 def _search(reached: Callable[[int], bool], limit: int) -> int:

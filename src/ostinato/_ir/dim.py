@@ -204,7 +204,7 @@ def terms(dim: Dim) -> Terms:
         return dim.terms
     if isinstance(dim, Atom):
         return (((dim,), 1),)
-    return (((), operator.index(dim)),) if dim else ()  # type: ignore[arg-type]
+    return (((), operator.index(dim)),) if dim else ()
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
@@ -219,7 +219,7 @@ def bounds(dim: Dim, ranges: Mapping[str, Range] | None = None) -> Range:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return reduce(lambda a, b: a * b, dims, 1)
+    return reduce(operator.mul, dims, 1)
 
 
 def total(dims: Iterable[Dim]) -> Dim:

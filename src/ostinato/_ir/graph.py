@@ -21,10 +21,11 @@ Kind = tuple[DType, Shape] | ContainerType
 
 @dataclass(frozen=True)
 class Provenance:
-    """The nodes that a value does the work of, and how many of its graph's conditions it may rely on."""
+    """The nodes that a value does the work of, how many of its graph's conditions it may rely on, and its names."""
 
     origins: tuple[Origin, ...] = ()
     conditions: int = 0
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,4 +178,5 @@ def _inherit(provenance: dict[Value, Provenance], old: Value, new: Value) -> Non
     replaced = postorder([old], lambda value: (operand for operand in value.operands if operand not in kept))
     origins = tuple(dict.fromkeys(origin for value in [old, *replaced] for origin in provenance[value].origins))
     for value in made:
-        provenance.setdefault(value, Provenance(origins if value is new else (), provenance[old].conditions))
+        own = replace(provenance[old], origins=origins) if value is new else Provenance((), provenance[old].conditions)
+        provenance.setdefault(value, own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -154,7 +155,7 @@ class _Space:
         return self[value.value]
 
     def _holds(self, mask: Mask) -> Array:
-        return np.asarray(functools.reduce(np.logical_and, (self[condition] >= 0 for condition in mask), np.True_))
+        return np.asarray(functools.reduce(operator.and_, (self[condition] >= 0 for condition in mask), True))
 
     def _read(self, read: Read) -> Array:
         memory = self.arrays[read.buffer]

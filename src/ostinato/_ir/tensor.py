@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import Arithmetic
@@ -233,9 +235,10 @@ class Constant(Tensor):
     data: Data
 
     def element(self, index: Shape) -> Expr | None:
-        if not all(isinstance(i, int) for i in index):
+        known = tuple(i for i in index if isinstance(i, int))
+        if len(known) < len(index):
             return None
-        return Const(self.dtype.compute, widen(self.data.array[(*index, ...)], self.dtype).tobytes())  # type: ignore[index]
+        return Const(self.dtype.compute, widen(np.asarray(self.data.array[known]), self.dtype).tobytes())
 
 
 class Literal(Tensor):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ostinato._errors import InvalidGraph
 from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, need_example, noting
 from ostinato._ir.dim import Symbol
-from ostinato._ir.graph import Graph, Kind
+from ostinato._ir.graph import Graph, Kind, is_held
 from ostinato._ir.tensor import Value
 from ostinato._model.model import ContainerType, Declaration, Model
 from ostinato._ops.scope import Scope, check_known, parameter
@@ -23,7 +23,8 @@ _ROUNDS = 4
 class Lowered:
     """`inputs` have a symbol for each free axis. The graph's parameters follow them, and use what has been learnt.
 
-    `elements` gives the input and the place of each symbol that stands for an input's element.
+    `elements` gives the input and the place of each symbol that stands for an input's element. The graph's
+    first results are `outputs`, and the rest are the values that were to be kept.
     """
 
     graph: Graph
@@ -57,7 +58,8 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
         if not constraints.lessons or not remaining:
             break
         lessons = [each for each in constraints.conditions[: constraints.lessons] if knowledge.is_early(each.holds)]
-    graph = scope.graph(parameters, results)
+    kept = (scope.values.get(name) for name in (example.kept if example and results else ()))
+    graph = scope.graph(parameters, [*results, *(value for value in kept if value is not None and not is_held(value))])
     if not results and all(condition.kind == "requirement" for condition in graph.conditions):
         raise InvalidGraph(_cannot_run(graph))
     outputs = tuple(output.name for output in model.graph.outputs)

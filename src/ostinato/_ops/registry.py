@@ -2,8 +2,8 @@
 
 A lowering reads like its operator's specification. It takes the node's inputs by position, with None for one that is
 left out, and its attributes by keyword. It returns a tensor, or a sequence with at least as many as the node has
-outputs; those that nothing uses cost nothing. Two keywords are not attributes: `outputs` is the number of outputs
-that the node has, and `opset` the version of its domain.
+outputs; those that nothing uses cost nothing. Three keywords are not attributes: `outputs` is the number of outputs
+that the node has, `opset` the version of its domain, and `scope` the graph that it stands in.
 
 A tensor attribute is an array, and a graph attribute is a `Subgraph`. To refuse a node, raise InvalidGraph or
 Unsupported with the cause, and the node's name is added.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.constraints import Constraints
@@ -16,6 +16,11 @@ from ostinato._ir.term import postorder
 from ostinato._model import model
 from ostinato._ops.registry import LOWERINGS, Lowering, find_lowering
 from ostinato._plan.plan import Origin
+
+V = TypeVar("V", bound=Value)
+
+# Many nodes may give one value, as constants and shapes do. A view remembers as many of the nodes under it.
+_MAX_NAMES = 8
 
 
 class Scope:
@@ -27,6 +32,12 @@ class Scope:
         self.captures: dict[Value, Value] = {}
         self.provenance: dict[Value, Provenance] = {}
         self.depth: int = outer.depth + 1 if outer else 0
+        # Of the node that is being lowered, here or around this graph.
+        self.origins: tuple[Origin, ...] = outer.origins if outer else ()
+
+    def nested(self) -> Scope:
+        """A scope for a graph that the current node runs."""
+        return Scope(self.opsets, self.constraints.nested(), self)
 
     def lower(self, graph: model.Graph) -> list[Value]:
         """The graph's outputs, once its inputs are among the values."""
@@ -47,7 +58,7 @@ class Scope:
             raise InvalidGraph(f"nothing in the model gives the value {name!r}")
         return self.capture(self.outer.look_up(name))
 
-    def capture(self, value: Value) -> Value:
+    def capture(self, value: V) -> V:
         """An outer value as this graph sees it."""
         if self.outer is None or self.outer.constraints is self.constraints or value.is_constant:
             return value
@@ -55,10 +66,10 @@ class Scope:
             return value
         if value not in self.captures:
             self.captures[value] = parameter(kind_of(value), f"capture {self.depth}.{len(self.captures)}")
-        return self.captures[value]
+        return cast(V, self.captures[value])
 
     def graph(self, parameters: Sequence[Value], results: Sequence[Value], **rest: Any) -> Graph:
-        self._trace(results, (), len(self.constraints.conditions))
+        self._trace(results, self.outer.origins if self.outer else (), len(self.constraints.conditions))
         return Graph(
             (*parameters, *self.captures.values()),
             tuple(results),
@@ -78,7 +89,10 @@ class Scope:
         present = [value for value in inputs if value is not None]
         # A view is never computed, so whatever uses it answers for its nodes.
         views = (self.provenance.get(value) for value in present if isinstance(value, Map) and value.is_view)
-        origins = (_origin(node), *(origin for view in views if view for origin in view.origins))
+        origins = self.origins = (
+            _origin(node),
+            *(origin for view in views if view for origin in view.origins[:_MAX_NAMES]),
+        )
         try:
             returned = self._call(self._lowering(node, any(map(is_held, present))), node, inputs)
         finally:
@@ -89,6 +103,9 @@ class Scope:
         named = {name: result for name, result in zip(node.outputs, results) if name}
         self._trace(list(named.values()), origins, len(constraints.conditions))
         self.values.update(named)
+        for name, result in named.items():
+            known = self.provenance[result]
+            self.provenance[result] = replace(known, names=(*known.names, name)[:_MAX_NAMES])
 
     def _lowering(self, node: model.Node, on_host: bool) -> Lowering:
         if node.domain not in self.opsets:
@@ -107,7 +124,7 @@ class Scope:
             for name, value in node.attributes.items()
         }
         declared = lowering.signature.parameters
-        facts = {"outputs": len(node.outputs), "opset": self.opsets[node.domain]}
+        facts = {"outputs": len(node.outputs), "opset": self.opsets[node.domain], "scope": self}
         keywords |= {name: fact for name, fact in facts.items() if name in declared}
         try:
             bound = lowering.signature.bind(*inputs, **keywords)
@@ -143,11 +160,6 @@ class Subgraph:
         scope.provenance = self.outer.provenance
         with self.outer.constraints.aside():
             return self.lower_in(scope, arguments)
-
-    def scope(self) -> Scope:
-        """A scope for lowering it as a graph of its own."""
-        around = self.outer.constraints
-        return Scope(self.outer.opsets, around.nested(), self.outer)
 
     def lower_in(self, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
         inputs = [declared.name for declared in self.graph.inputs]

@@ -4,61 +4,41 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, MutableMapping, Sequence
 
 from ostinato._codegen.generator import Generator
 from ostinato._dtypes import Array
-from ostinato._errors import Unsupported
 from ostinato._ir import graph as calls
 from ostinato._ir.constraints import Condition
 from ostinato._ir.dim import Shape, Symbol, product
-from ostinato._ir.graph import Graph, Provenance, is_held
-from ostinato._ir.kernel import Buffer
-from ostinato._ir.tensor import Constant, Tensor, Value
-from ostinato._passes.attention import recognise_attention
-from ostinato._passes.layout import Buffers, Placement, dense_offset, row_major
+from ostinato._ir.graph import Graph, Provenance
+from ostinato._ir.tensor import Tensor, Value
+from ostinato._passes.chaining import chain_pointwise
+from ostinato._passes.layout import Buffers, Place, Placement, dense_offset, row_major
+from ostinato._passes.memory import Role
 from ostinato._passes.merging import merge_contractions
+from ostinato._passes.rules import simplify
 from ostinato._passes.segments import Segments
 from ostinato._passes.staging import FetchTask, Stage, stage
 from ostinato._passes.tasks import CallTask, KernelTask, Tasks, copy_kernel
-from ostinato._plan.plan import (
-    Assign,
-    Block,
-    Branch,
-    Check,
-    Fetch,
-    Held,
-    HostCall,
-    Instruction,
-    Loop,
-    Operand,
-    Origin,
-    Stored,
-)
+from ostinato._plan.plan import Assign, Block, Branch, Check, Fetch, Held, HostCall, Loop, Operand, Origin, Stored
 
-K = TypeVar("K")
-
-# Where a value is: in a buffer, or on the host under a name.
-Place = Placement | str
-
-_MOVE = Origin("", "Identity")
+_NO_NODE = Origin("", "Identity")
 
 
 class Blocks:
+    """Builds the blocks of one Plan."""
+
     def __init__(self, generator: Generator, weights: MutableMapping[str, Array]) -> None:
         self.generator = generator
         self.buffers = Buffers()
         self.segments = Segments(generator, self.buffers, weights)
-        self._names: dict[Value, str] = {}
-        self._names_made = 0
 
-    def place_for(self, value: Value) -> Place:
-        """A new place that suits a value."""
-        if isinstance(value, Tensor) and not is_held(value):
-            return self.buffers.new(value.dtype, value.shape)
-        self._names_made += 1
-        return f"<held {self._names_made}>"
+    def reserve(self, places: Iterable[Place | None], role: Role = "scratch") -> None:
+        """Gives each buffer a slot to itself."""
+        for place in places:
+            if isinstance(place, Placement) and not place.buffer.constant:
+                self.segments.slots.own(place.buffer.position, role)
 
     def operand(self, value: Value, place: Place) -> Operand:
         if isinstance(place, str):
@@ -70,62 +50,66 @@ class Blocks:
         self, graph: Graph, arguments: Sequence[Place], destinations: Sequence[Place], last: Sequence[KernelTask] = ()
     ) -> Block:
         """Runs a graph on its arguments, leaves its results at the destinations, and then runs the `last` kernels."""
-        graph = graph.rewritten(recognise_attention)
-        given = dict(zip(graph.parameters, arguments, strict=True))
-        outer_names = self._names
-        self._names = {value: place for value, place in given.items() if isinstance(place, str)}
-        wanted = dict(enumerate(destinations[: len(graph.results)]))
-        tasks = Tasks(graph, _placed(given), _placed(wanted), self.buffers, self.generator.max_buffers)
+        graph = simplify(graph)
+        tasks = Tasks(graph, arguments, destinations, self.buffers, self.generator.max_buffers)
         stages = stage(graph, tasks.tasks, tasks.fetched)
         if last and stages and isinstance(stages[-1], list):
             stages[-1] += last
         elif last:
             stages.append(list(last))
-        for buffer in _outliving(stages):
-            self.segments.location(buffer)
-        block = [instruction for each in stages for instruction in self._instructions(each)]
-        moves = {name: graph.results[position] for position, name in wanted.items() if isinstance(name, str)}
-        block += self._move(list(moves.values()), list(moves))
-        self._names = outer_names
-        return (*block, *([graph.refusal] if graph.refusal else ()))
+        self._reserve_outliving(stages)
+        block = [instruction for work in stages for instruction in self._instructions(work)]
+        moves = _moves([tasks.places[result] for result in graph.results], destinations)
+        return (*block, *moves, *([graph.refusal] if graph.refusal else ()))
 
-    def _instructions(self, work: Stage) -> Sequence[Instruction]:
+    def _reserve_outliving(self, stages: Sequence[Stage]) -> None:
+        """Reserves the buffers that the host, a call or more than one segment uses."""
+        segments: Counter[int] = Counter()
+        for work in stages:
+            match work:
+                case list():
+                    used = (buffer for task in work for buffer in task.kernel.buffers if not buffer.constant)
+                    segments.update(dict.fromkeys((buffer.position for buffer in used), 1))
+                case FetchTask(source):
+                    self.reserve([source])
+                case CallTask(_, arguments, results):
+                    self.reserve((*arguments, *results))
+        for position, count in segments.items():
+            if count > 1:
+                self.segments.slots.own(position)
+
+    def _instructions(self, work: Stage) -> Block:
         match work:
             case Condition(kind, holds, message):
-                return [Check(kind, holds, message)]
+                return (Check(kind, holds, message),)
             case FetchTask(source, value, places):
-                return [Fetch(self.operand(value, source), places)]
-            case CallTask(call):
-                prelude = [each for value in call.arguments if value for each in self._held_constant(value)]
-                arguments = [
-                    place or (self._names[value] if value else None)
-                    for value, place in zip(call.arguments, work.arguments)
-                ]
-                results = [place or self.place_for(value) for value, place in zip(call.results, work.results)]
-                self._names |= {value: place for value, place in zip(call.results, results) if isinstance(place, str)}
-                if isinstance(call, calls.HostCall):
-                    return [*prelude, self._host_call(call, arguments, results, work.provenance)]
+                return (Fetch(self.operand(value, source), places),)
+            case CallTask(call, arguments, results, provenance):
                 present = [place for place in arguments if place is not None]
                 if isinstance(call, calls.Branch):
-                    return [*prelude, self._branch(call, present, results)]
-                assert isinstance(call, calls.Loop)
-                return [*prelude, *self._loop(call, present, results, work.provenance)]
+                    return (self._branch(call, present, results),)
+                if isinstance(call, calls.Loop):
+                    return self._loop(call, present, results, provenance)
+                return (self._host_call(work),)
+        work = chain_pointwise(work, self.segments.slots.owners, self.generator.max_buffers)
         if self.generator.merges_contractions:
             work = merge_contractions(work, self.buffers, self.generator.max_buffers)
-        return [self.segments.build(work)]
+        return (self.segments.build(work),) if work else ()
 
-    def _host_call(
-        self, call: calls.HostCall, arguments: Sequence[Place | None], results: Sequence[Place], provenance: Provenance
-    ) -> HostCall:
-        operands = tuple(
-            self.operand(value, place) if value and place else None for value, place in zip(call.arguments, arguments)
+    def _host_call(self, task: CallTask) -> HostCall:
+        call = task.call
+        assert isinstance(call, calls.HostCall)
+        given = zip(call.arguments, task.arguments)
+        arguments = tuple(
+            None if value is None or place is None else self.operand(value, place) for value, place in given
         )
-        made = tuple(self.operand(value, place) for value, place in zip(call.results, results))
-        return HostCall((*provenance.origins, _MOVE)[0], call.function, call.attributes.values, operands, made)
+        results = tuple(map(self.operand, call.results, task.results))
+        origin = next(iter(task.provenance.origins), _NO_NODE)
+        return HostCall(origin, call.function, call.attributes.values, arguments, results)
 
     def _branch(self, call: calls.Branch, arguments: Sequence[Place], results: Sequence[Place]) -> Branch:
         def arm(graph: Graph, arguments: Sequence[Place]) -> Block:
-            destinations = [_resized(place, value) for place, value in zip(results, graph.results)]
+            destinations = list(map(_resized, results, graph.results))
             return (*self.build(graph, arguments, destinations), *_assign(call.binds, graph.exports))
 
         count = len(call.then.parameters)
@@ -135,71 +119,34 @@ class Blocks:
         self, call: calls.Loop, arguments: Sequence[Place], results: Sequence[Place], provenance: Provenance
     ) -> Block:
         """The carried values live in the loop's results. A round writes the next ones aside, and then moves them in."""
-        body, count = call.body, call.carried
-        aside = [self.place_for(value) for value in body.results[:count]]
-        rows = [_row(stack, call.binds[0]) for stack in results[count:] if isinstance(stack, Placement)]
+        body, carried = call.body, results[: call.carried]
+        aside = [self.buffers.place_for(value) for value in body.results[: call.carried]]
+        rows = [_row(stack, call.binds[0]) for stack in results[call.carried :] if isinstance(stack, Placement)]
 
-        def carry(
-            values: Sequence[Value | None], sources: Sequence[Place]
-        ) -> tuple[list[KernelTask], list[Instruction]]:
-            copies, moved = [], []
-            for value, source, place in zip(values, sources, results[:count]):
-                assert value is not None
-                if isinstance(source, Placement) and isinstance(target := _resized(place, value), Placement):
-                    copies.append(KernelTask(copy_kernel(source, target), provenance))
-                else:
-                    moved.append(HostCall(_MOVE, "identity", {}, (Held(str(source)),), (Held(str(place)),)))
-            return copies, list(moved)
+        def copies(sources: Sequence[Place], values: Sequence[Value | None]) -> list[KernelTask]:
+            pairs = zip(sources, map(_resized, carried, values))
+            kernels = (copy_kernel(a, b) for a, b in pairs if isinstance(a, Placement) and isinstance(b, Placement))
+            return [KernelTask(kernel, provenance) for kernel in kernels]
 
-        first_copies, first_moves = carry(call.arguments, arguments)
-        copies, moves = carry(body.results, aside)
-        entry = [self.segments.build(first_copies)] if first_copies else []
-        # A slot may grow only between segments, and a carried value's not while the round still reads it.
-        grows = any(
-            isinstance(a, Placement) and isinstance(b, Placement) and a.shape != b.shape for a, b in zip(aside, results)
-        )
-        for place in aside if grows else ():
-            if isinstance(place, Placement):
-                self.segments.location(place.buffer)
-        block = self.build(body, [*results[:count], *arguments[count:]], [*aside, *rows], () if grows else copies)
-        block += (*([self.segments.build(copies)] if grows else ()), *moves, *_assign(call.binds, body.exports))
-        return (*entry, *first_moves, *_assign(call.binds, call.start), Loop(call.condition, block))
-
-    def _move(self, values: Sequence[Value], names: Sequence[str]) -> list[Instruction]:
-        if not values:
-            return []
-        prelude = [each for value in values for each in self._held_constant(value)]
-        sources = tuple(Held(self._names[value]) for value in values)
-        return [*prelude, HostCall(_MOVE, "identity", {}, sources, tuple(map(Held, names)))]
-
-    def _held_constant(self, value: Value) -> list[Instruction]:
-        """Strings are kept in the Plan itself, and made when a run first needs them."""
-        if not is_held(value) or value in self._names:
-            return []
-        if not isinstance(value, Constant) or value.data.array.dtype != object:
-            raise Unsupported(f"{value} cannot be computed: kernels hold neither strings nor complex numbers")
-        name = self._names[value] = str(self.place_for(value))
-        attributes = {"strings": tuple(value.data.array.flat), "shape": value.shape}
-        return [HostCall(_MOVE, "strings", attributes, (), (Held(name),))]
+        entry = (*self._instructions(copies(arguments, call.arguments)), *_moves(arguments, carried))
+        parameters, moving_in = [*carried, *arguments[call.carried :]], copies(aside, body.results)
+        if all(place == _resized(place, value) for place, value in zip(carried, body.results)):
+            block = self.build(body, parameters, [*aside, *rows], moving_in)
+        else:
+            # A slot grows only between segments, and a carried value's must not while the round still reads it.
+            self.reserve(aside)
+            block = (*self.build(body, parameters, [*aside, *rows]), *self._instructions(moving_in))
+        block += (*_moves(aside, carried), *_assign(call.binds, body.exports))
+        return (*entry, *_assign(call.binds, call.start), Loop(call.condition, block))
 
 
-def _placed(places: Mapping[K, Place]) -> dict[K, Placement]:
-    return {key: place for key, place in places.items() if isinstance(place, Placement)}
+def _moves(sources: Sequence[Place], destinations: Sequence[Place]) -> Block:
+    """Passes on those of the values that stay on the host."""
+    pairs = [(Held(a), Held(b)) for a, b in zip(sources, destinations) if isinstance(a, str) and isinstance(b, str)]
+    return (HostCall(_NO_NODE, "identity", {}, *zip(*pairs)),) if pairs else ()
 
 
-def _outliving(stages: Sequence[Stage]) -> list[Buffer]:
-    """The buffers that the host, a call or more than one segment uses."""
-    uses: Counter[Buffer] = Counter()
-    for work in stages:
-        if isinstance(work, list):
-            uses.update(dict.fromkeys((buffer for task in work for buffer in task.kernel.buffers), 1))
-        elif not isinstance(work, Condition):
-            places = (work.source,) if isinstance(work, FetchTask) else (*work.arguments, *work.results)
-            uses.update({place.buffer: 2 for place in places if place})
-    return [buffer for buffer, count in uses.items() if count > 1 and not buffer.constant]
-
-
-def _resized(place: Place, value: Value) -> Place:
+def _resized(place: Place, value: Value | None) -> Place:
     """The same memory, holding a value of another shape."""
     if isinstance(place, str) or not isinstance(value, Tensor):
         return place

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ostinato._ir.dim import Shape, product
+from ostinato._ir.dim import Shape
 from ostinato._ir.graph import Graph
 from ostinato._ir.index import at, extents, loops, volume
 from ostinato._ir.kernel import Axes
@@ -65,7 +65,7 @@ class Group:
 
 class _Use(NamedTuple):
     group: Group
-    index: Shape
+    place: Shape
     masked: bool
 
 
@@ -124,7 +124,7 @@ class _Grouping:
         group = use.group
         if value not in self.statistics or use.masked or group.producer or not isinstance(group.root, Map | Reduce):
             return ()
-        columns = tuple(axis for axis in group.domain if axis not in loops(use.index))
+        columns = tuple(axis for axis in group.domain if axis not in loops(use.place))
         return columns if extents(columns) == self.statistics[value] and group.columns in ((), columns) else ()
 
     def _becomes_producer(self, group: Group, uses: list[_Use]) -> bool:
@@ -163,7 +163,7 @@ def _statistics(values: Iterable[Value]) -> dict[Value, Shape]:
             found[value] = extents(loops(value.window))
         elif isinstance(value, Map):
             for operand in value.operands:
-                if operand in found and isinstance(operand, Tensor) and operand.size == product(value.shape):
+                if operand in found and isinstance(operand, Tensor) and operand.size == value.size:
                     found[value] = found[operand]
     return found
 
@@ -192,4 +192,4 @@ def _depth(value: Value) -> int:
     depths: dict[object, int] = {}
     for term in walk(value.fields):
         depths[term] = isinstance(term, Apply | Computed) + max((depths[child] for child in term.children), default=0)
-    return max(1, *depths.values(), 1)
+    return max([1, *depths.values()])

@@ -10,9 +10,11 @@ import numpy as np
 
 from ostinato._dtypes import Array, DType
 from ostinato._ir.dim import Axis, Dim, Shape, product
+from ostinato._ir.graph import is_held
 from ostinato._ir.index import at, axes_of, loops, ravel, stride
 from ostinato._ir.kernel import Buffer, Read
 from ostinato._ir.scalar import Expr, Mask
+from ostinato._ir.tensor import Tensor, Value
 from ostinato._ir.term import find
 from ostinato._passes.estimate import typical, typical_stride
 
@@ -45,6 +47,10 @@ class Placement:
         return self.offset == dense_offset(self.shape, row_major(len(self.shape)))
 
 
+# Where a value is: in a buffer, or on the host under a name.
+Place = Placement | str
+
+
 class Buffers:
     """Numbers the buffers of a whole Plan, and holds the contents of the constant ones."""
 
@@ -55,6 +61,11 @@ class Buffers:
     def new(self, dtype: DType, shape: Shape, order: Order | None = None) -> Placement:
         buffer = Buffer(next(self._positions), dtype.storage, product(shape), False)
         return Placement(buffer, shape, dense_offset(shape, order or row_major(len(shape))))
+
+    def place_for(self, value: Value) -> Place:
+        if isinstance(value, Tensor) and not is_held(value):
+            return self.new(value.dtype, value.shape)
+        return f"<held {next(self._positions)}>"
 
     def constant(self, dtype: DType, array: Array) -> Placement:
         buffer = Buffer(next(self._positions), dtype.storage, array.size, True)

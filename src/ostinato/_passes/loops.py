@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import TypeVar
 
 from ostinato._ir.dim import Axis, Dim, Quotient, Shape, Symbolic, exact_quotient
@@ -18,14 +16,14 @@ T = TypeVar("T")
 def simplify_loops(kernel: Kernel) -> Kernel:
     """As few axes as keep the offsets affine."""
     for group in _groups(kernel):
-        axes, split = _split(getattr(kernel, group), kernel)
-        kernel = dataclasses.replace(split, **{group: axes})
+        axes, split = _split(kernel.fields[group], kernel)
+        kernel = _with_axes(split, group, axes)
         for position in reversed(range(len(axes) - 1)):
             outer, inner = axes[position : position + 2]
             if all(_move_together(dim, outer, inner) for dim in _indices(kernel)):
                 merged = Axis(outer.extent * inner.extent, inner.name)
                 axes = (*axes[:position], merged, *axes[position + 2 :])
-                kernel = dataclasses.replace(substitute(kernel, {outer: 0, inner: merged}), **{group: axes})
+                kernel = _with_axes(substitute(kernel, {outer: 0, inner: merged}), group, axes)
     return kernel
 
 
@@ -41,10 +39,13 @@ def invert(index: Shape, axes: Shape, target: Shape) -> Shape | None:
     return substitute(axes, solved) if solved.keys() == set(pieces) else None
 
 
-def _groups(kernel: Kernel) -> Iterator[str]:
-    for name, field in zip(type(kernel).__match_args__, kernel.fields):
-        if isinstance(field, tuple) and field and isinstance(field[0], Axis):
-            yield name
+def _groups(kernel: Kernel) -> list[int]:
+    """The places of the groups of axes among a kernel's fields."""
+    return [k for k, field in enumerate(kernel.fields) if isinstance(field, tuple) and field and type(field[0]) is Axis]
+
+
+def _with_axes(kernel: Kernel, group: int, axes: Axes) -> Kernel:
+    return type(kernel)(*kernel.fields[:group], axes, *kernel.fields[group + 1 :])
 
 
 def _split(axes: Axes, value: T) -> tuple[Axes, T]:

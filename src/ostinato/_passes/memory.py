@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Literal
 
-from ostinato._ir.dim import Dim
+from ostinato._ir.dim import Dim, Shape
 from ostinato._passes.estimate import typical
 from ostinato._plan.plan import Slot
 
@@ -32,6 +32,10 @@ class Slots:
             self._roles.append(role)
         return self._owned[owner]
 
+    @property
+    def owners(self) -> Collection[object]:
+        return self._owned.keys()
+
     def owned(self, owner: object) -> int | None:
         return self._owned.get(owner)
 
@@ -53,16 +57,55 @@ class Slots:
         return tuple(Slot(role, self.readers[slot]) for slot, role in enumerate(self._roles))
 
 
-def dependencies(accesses: Iterable[tuple[Collection[int], Collection[int]]]) -> Sequence[tuple[int, ...]]:
-    """For steps that each read some slots and write others, the earlier steps that each must follow."""
-    writer: dict[int, int] = {}
-    readers: dict[int, list[int]] = defaultdict(list)
-    found = []
-    for step, (reads, writes) in enumerate(accesses):
-        after = {writer[slot] for slot in (*reads, *writes) if slot in writer}
-        after.update(reader for slot in writes for reader in readers.pop(slot, ()))
-        found.append(tuple(sorted(after)))
-        writer.update(dict.fromkeys(writes, step))
-        for slot in reads:
-            readers[slot].append(step)
-    return found
+class Lease:
+    """One segment's use of the slots. Each kernel names its buffers, takes its steps, and releases what has ended."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._borrowed: dict[object, int] = {}
+        self._needs: dict[int, dict[Dim, None]] = defaultdict(dict)
+        self._reads: list[int] = []
+        self._writes: list[int] = []
+        self._scratch: list[object] = []
+        self._steps = 0
+        self._writer: dict[int, int] = {}
+        self._readers: dict[int, list[int]] = defaultdict(list)
+
+    def use(self, owner: object, nbytes: Dim, written: bool) -> int:
+        slot = self._slots.owned(owner)
+        if slot is None:
+            if owner not in self._borrowed:
+                self._borrowed[owner] = self._slots.borrow(nbytes)
+            slot = self._borrowed[owner]
+        if written:
+            self._needs[slot][nbytes] = None
+        (self._writes if written else self._reads).append(slot)
+        return slot
+
+    def scratch(self, nbytes: Dim, zeroed: bool) -> int:
+        """Every kernel leaves zeroed memory as it found it, so they all share it."""
+        owner = "zeroed" if zeroed else "scratch", len(self._scratch)
+        if zeroed:
+            self._slots.own(owner)
+        self._scratch.append(owner)
+        return self.use(owner, nbytes, True)
+
+    def step(self) -> tuple[int, ...]:
+        """Takes a step of the current kernel, and gives the earlier steps that it must follow."""
+        after = {self._writer[slot] for slot in (*self._reads, *self._writes) if slot in self._writer}
+        after.update(reader for slot in self._writes for reader in self._readers.pop(slot, ()))
+        self._writer.update(dict.fromkeys(self._writes, self._steps))
+        for slot in self._reads:
+            self._readers[slot].append(self._steps)
+        self._slots.readers.update(self._reads)
+        self._steps += 1
+        return tuple(sorted(after))
+
+    def release(self, owners: Iterable[object]) -> None:
+        for owner in (*self._scratch, *owners):
+            if owner in self._borrowed:
+                self._slots.give_back(self._borrowed.pop(owner))
+        self._reads, self._writes, self._scratch = [], [], []
+
+    def needs(self) -> dict[int, Shape]:
+        return {slot: tuple(amounts) for slot, amounts in self._needs.items()}

@@ -6,9 +6,9 @@ import dataclasses
 
 import numpy as np
 
-from ostinato._ir.dim import Axis, less_than
+from ostinato._ir.dim import Axis, evaluate, less_than
 from ostinato._ir.graph import Provenance
-from ostinato._ir.index import extents, ravel
+from ostinato._ir.index import extents, ravel, volume
 from ostinato._ir.kernel import Contraction, Read, Store
 from ostinato._ir.scalar import masked, undecided
 from ostinato._ir.term import substitute
@@ -52,7 +52,7 @@ def _can_join(family: list[KernelTask], task: KernelTask, max_buffers: int) -> b
 def _merged(family: list[KernelTask], buffers: Buffers) -> KernelTask:
     kernels = [task.kernel for task in family if isinstance(task.kernel, Contraction)]
     first = kernels[0]
-    blocks = [buffers.contents[each.right.buffer].reshape(-1, each.columns[0].extent) for each in kernels]  # type: ignore[call-overload]
+    blocks = [buffers.contents[each.right.buffer].reshape(-1, evaluate(volume(each.columns), {})) for each in kernels]
     weights = buffers.constant(first.right.buffer.dtype, np.concatenate(blocks, axis=1))
     column = Axis(weights.shape[1], "merged")
     stores, start = [], 0
@@ -66,4 +66,5 @@ def _merged(family: list[KernelTask], buffers: Buffers) -> KernelTask:
     right = Read(first.right.dtype, (), weights.buffer, ravel(axes, extents(axes)))
     origins = tuple(dict.fromkeys(origin for task in family for origin in task.provenance.origins))
     merged = dataclasses.replace(first, stores=tuple(stores), columns=(column,), right=right)
-    return KernelTask(merged, Provenance(origins, family[0].provenance.conditions))
+    results = {name: result for task in family for name, result in task.results.items()}
+    return KernelTask(merged, Provenance(origins, family[0].provenance.conditions), results)

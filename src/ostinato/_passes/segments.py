@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import TypeVar
 
@@ -20,9 +19,9 @@ from ostinato._ir.scalar import Apply, Checked
 from ostinato._ir.term import Term, find, postorder, substitute, terms_in
 from ostinato._passes.layout import Buffers
 from ostinato._passes.loops import simplify_loops
-from ostinato._passes.memory import Slots, dependencies
+from ostinato._passes.memory import Lease, Slots
 from ostinato._passes.tasks import KernelTask
-from ostinato._plan.plan import Location, Origin, Segment, Step, Variant
+from ostinato._plan.plan import Location, Origin, Segment, Step, Stored, Variant
 
 T = TypeVar("T")
 
@@ -46,53 +45,30 @@ class Segments:
 
     def build(self, tasks: Sequence[KernelTask]) -> Segment:
         last_use = {buffer.position: task for task in tasks for buffer in task.kernel.buffers}
+        lease = Lease(self.slots)
         sizes: dict[Dim, Size] = {}
-        borrowed: dict[int, int] = {}
-        needs: dict[int, dict[Dim, None]] = defaultdict(dict)
         steps: list[Step] = []
-        accesses: list[tuple[list[int], list[int]]] = []
         for task in tasks:
-            kernel = task.kernel
+            kernel, arguments = task.kernel, _arguments(task.kernel)
             name, implementation = self._implement(task, sizes)
-            locations: list[Location] = []
-            reads, writes = [], []
-            for position, buffer in enumerate(_arguments(kernel)):
-                if buffer.constant:
-                    locations.append(self._weight(buffer, implementation.packings.get(position)))
-                    continue
-                nbytes, slot = buffer.size * buffer.dtype.itemsize, self.slots.owned(buffer.position)
-                if slot is None and buffer.position not in borrowed:
-                    borrowed[buffer.position] = self.slots.borrow(nbytes)
-                slot = borrowed[buffer.position] if slot is None else slot
-                locations.append(slot)
-                (writes if buffer in kernel.written else reads).append(slot)
-                if buffer in kernel.written:
-                    needs[slot][nbytes] = None
-            passing = []
-            for scratch in implementation.scratch:
-                nbytes = _on_host(scratch.bytes)
-                slot = self.slots.own(("zeroed", len(locations))) if scratch.zeroed else self.slots.borrow(nbytes)
-                passing += [] if scratch.zeroed else [slot]
-                locations.append(slot)
-                writes.append(slot)
-                needs[slot][nbytes] = None
-            self.slots.readers.update(reads)
-            cost = _flops(kernel), _bytes(kernel)
-            for variants in implementation.stages:
-                steps.append(
-                    Step(name, tuple(map(_hosted, variants)), tuple(locations), (), task.provenance.origins, *cost)
-                )
-                accesses.append((reads, writes))
-                cost = 0, 0
-            ended = [position for position in borrowed if last_use[position] is task]
-            for slot in passing + [borrowed.pop(position) for position in ended]:
-                self.slots.give_back(slot)
-        return Segment(
-            tuple(dataclasses.replace(step, after=after) for step, after in zip(steps, dependencies(accesses))),
-            tuple(sizes),
-            {slot: tuple(amounts) for slot, amounts in needs.items()},
-            {check.code: check.message for task in tasks for check in find(task.kernel, Checked)},
-        )
+            locations: list[Location] = [
+                self._weight(buffer, implementation.packings.get(position))
+                if buffer.constant
+                else lease.use(buffer.position, buffer.size * buffer.dtype.itemsize, buffer in kernel.written)
+                for position, buffer in enumerate(arguments)
+            ]
+            locations += [lease.scratch(_on_host(each.bytes), each.zeroed) for each in implementation.scratch]
+            results = {
+                value: Stored(locations[arguments.index(buffer)], tensor.dtype, tensor.shape)
+                for value, (tensor, buffer) in task.results.items()
+            }
+            for stage in implementation.stages:
+                done = (_flops(kernel), _bytes(kernel), results) if stage is implementation.stages[-1] else (0, 0, {})
+                variants = tuple(map(_hosted, stage))
+                steps.append(Step(name, variants, tuple(locations), lease.step(), task.provenance.origins, *done))
+            lease.release(buffer.position for buffer in arguments if last_use[buffer.position] is task)
+        faults = {check.code: check.message for task in tasks for check in find(task.kernel, Checked)}
+        return Segment(tuple(steps), tuple(sizes), lease.needs(), faults)
 
     def _implement(self, task: KernelTask, sizes: dict[Dim, Size]) -> tuple[str, Implementation]:
         arguments = {b: dataclasses.replace(b, position=k) for k, b in enumerate(_arguments(task.kernel))}
@@ -171,5 +147,5 @@ def _flops(kernel: Kernel) -> Dim:
 
 def _bytes(kernel: Kernel) -> Dim:
     """Each element that is touched, counted once."""
-    accesses = {access.buffer: access.offset for access in (*find(kernel, Read), *kernel.stores)}
+    accesses = {read.buffer: read.offset for read in find(kernel, Read)} | {s.buffer: s.offset for s in kernel.stores}
     return total(minimum(b.size, volume(loops([offset]))) * b.dtype.itemsize for b, offset in accesses.items())

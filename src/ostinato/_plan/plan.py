@@ -73,6 +73,7 @@ class Step:
 
     Its kernel takes `buffers`, the segment's table of sizes, the fault word and, where kernels read the clock
     themselves, a stamp pointer that is null unless the run is profiled. The heaviest of `origins` stands first.
+    `results` are the model's named values that it finishes storing, densely but with their axes in any order.
     """
 
     name: str
@@ -82,6 +83,7 @@ class Step:
     origins: tuple[Origin, ...]
     flops: Dim
     bytes: Dim
+    results: Mapping[str, Stored] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -229,11 +231,12 @@ class Example:
     """What is known of a run that no Plan has served.
 
     `shapes` has every input that it feeds, with None for one that is not a tensor. `values` has the symbols that the
-    Plans tried so far had bound when their guards failed.
+    Plans tried so far had bound when their guards failed. `kept` names values that must not be fused away.
     """
 
     shapes: Mapping[str, tuple[int, ...] | None]
     values: Mapping[str, int] = field(default_factory=dict)
+    kept: tuple[str, ...] = ()
 
 
 def instructions(block: Block) -> list[Instruction]:
