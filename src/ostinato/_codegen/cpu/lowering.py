@@ -76,7 +76,7 @@ class LoopGenerator:
             (lanes, partial(attention.lower_many, kernel=kernel, across=1)),
             (most, partial(attention.lower_many, kernel=kernel, across=2)),
         ]
-        variants = []
+        variants: list[Variant] = []
         for limit, lowering in choices:
             if limit >= most:
                 return (*variants, self._variant(kernel, name, lowering))

@@ -87,7 +87,7 @@ class Team:
         words = _HEADER + size * _SEAT
         start = _python("PyMem_RawMalloc", ctypes.c_size_t)(8 * words + _ALIGNMENT)
         self.address: int = start + -start % _ALIGNMENT
-        self._words = np.frombuffer((ctypes.c_uint64 * words).from_address(self.address), np.uint64)
+        self._words = np.ctypeslib.as_array((ctypes.c_uint64 * words).from_address(self.address))
         self.disband()
 
     def start(self) -> None:

@@ -1,0 +1,84 @@
+"""Kernels compile for every architecture and system. Those that this host can run stay inside their buffers."""
+
+import ctypes
+import dataclasses
+import mmap
+import sys
+
+import numpy as np
+import pytest
+
+from ostinato._devices import cpu
+from ostinato._devices.cpu.device import CpuDevice, Memory
+from ostinato._plan.plan import Target
+from tests.codegen import kernels
+from tests.codegen.harness import binary, check, check_operators, execute, implemented, random_arrays
+from tests.codegen.kernels import KERNELS, OPERATOR_TYPES
+
+
+class FencedDevice(CpuDevice):
+    """Puts each buffer right against a page that cannot be touched: before it if `is_low`, else after it."""
+
+    is_low = False
+
+    def allocate(self, nbytes, slot):
+        room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        for fence in (0, mmap.PAGESIZE + room):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
+        start = mmap.PAGESIZE + (0 if self.is_low else room - nbytes)
+        return Memory(pages[start : start + nbytes])
+
+    def upload(self, weight):
+        memory = self.allocate(weight.nbytes, None)
+        memory.bytes[:] = weight.view(np.uint8)
+        return memory
+
+
+@pytest.fixture(params=["avx512", "avx2", "sse2", "neon"])
+def device(request):
+    host, target = cpu.open_device({}, 1), cpu.target_for(request.param, {})
+    if not host.can_run(target) or sys.platform == "win32":
+        pytest.skip(f"this host cannot run {request.param} between fences")
+    return FencedDevice(dataclasses.replace(host.description, target=target), 3)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_is_right_and_touches_only_its_buffers(device, name):
+    kernel, sizes = KERNELS[name]
+    for device.is_low in (False, True):
+        for n in sizes:
+            check(device, kernel, n)
+
+
+@pytest.mark.parametrize("dtype", OPERATOR_TYPES, ids=str)
+def test_every_operator(device, dtype):
+    check_operators(device, kernels.operators(dtype))
+
+
+@pytest.mark.parametrize(
+    ("target", "names", "magic"),
+    [
+        (
+            Target("cpu", "neon", ("linux",)),
+            ["storage", "indexing", "depthwise", "byte_product", "attention"],
+            b"\x7fELF",
+        ),
+        (Target("cpu", "neon", ("macos",)), ["convolution", "softmax", "gather"], b"\xcf\xfa\xed\xfe"),
+        (Target("cpu", "avx512", ("windows", "vnni")), ["byte_product", "convolution"], b"\x7fELF"),
+        (Target("cpu", "avx2", ("macos",)), ["large_product"], b"\xcf\xfa\xed\xfe"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Target) else "",
+)
+def test_kernels_compile_for_other_machines(target, names, magic):
+    for name in names:
+        for stage in implemented(KERNELS[name][0], target).stages:
+            assert binary(stage[-1].program, target).startswith(magic)
+
+
+@pytest.mark.parametrize("name", ["large_product", "convolution", "attention", "long_normalisation", "reductions"])
+def test_the_number_of_threads_does_not_change_a_bit(name):
+    kernel, sizes = KERNELS[name]
+    arrays = random_arrays(kernel, sizes[-1])
+    runs = [execute(cpu.open_device({}, threads), kernel, arrays, sizes[-1])[0] for threads in (1, 2, 7)]
+    assert len({b"".join(array.tobytes() for array in run.values()) for run in runs}) == 1
