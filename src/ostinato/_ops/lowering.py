@@ -73,8 +73,9 @@ def _kind(declared: Declaration, example: Example | None) -> Kind | None:
     if isinstance(declared.type, ContainerType):
         return declared.type
     shape = declared.type.shape
-    if shape is None:
-        seen = example.shapes.get(declared.name) if example else None
+    seen = example.shapes.get(declared.name) if example else None
+    # As in onnxruntime, an input that is declared a scalar takes any shape.
+    if shape is None or (seen and not shape):
         if seen is None:
             return None
         shape = (None,) * len(seen)
