@@ -10,7 +10,7 @@ import numpy as np
 
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
-from ostinato._plan.plan import Origin
+from ostinato._plan.plan import Origin, Plan
 from ostinato._runtime.sizing import Sized
 
 Path: TypeAlias = tuple[str, ...]
@@ -23,6 +23,7 @@ Reduction: TypeAlias = tuple[str, str]
 class Launched(NamedTuple):
     """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges."""
 
+    plan: Plan
     sized: Sized
     stamps: Array
     kernels: tuple[int, ...] | None

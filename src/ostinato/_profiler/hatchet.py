@@ -43,11 +43,13 @@ def hatchet(phases: Iterable[Phase]) -> list[Any]:
     devices: dict[str, dict[str, Any]] = {}
     for phase in phases:
         for (path, binding), times in phase.kernels.items():
-            device = device_metrics(phase.devices[binding])
+            plan, description = phase.homes[binding]
+            device = device_metrics(description)
             listed = devices.setdefault(device["device_type"], {})
-            listed[device["device_id"]] = device_properties(phase.devices[binding])
+            listed[device["device_id"]] = device_properties(description)
             costs = costs_of(binding).by_kernel(np.asarray(times.costs))
-            for number, (own, choice, (flops, nbytes)) in enumerate(zip(kernel_paths(binding), binding.choices, costs)):
+            kernels = zip(kernel_paths(plan, binding), binding.choices, costs)
+            for number, (own, choice, (flops, nbytes)) in enumerate(kernels):
                 sums = {"flops": Measure("sum", flops), "bytes": Measure("sum", nbytes)}
                 root.add(path + own, _timing(times, number) | sums | _properties(device | details(choice.step)))
         for (path, origin), times in phase.calls.items():

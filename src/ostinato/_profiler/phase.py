@@ -13,7 +13,7 @@ import numpy as np
 
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
-from ostinato._plan.plan import Origin
+from ostinato._plan.plan import Origin, Plan
 from ostinato._profiler.entries import Entry, Launched, Path, Reading, Reduction, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.table import CAPTURED, costs_of
 from ostinato._runtime.sizing import Binding, Sized
@@ -117,7 +117,7 @@ class Phase:
         self.settings = settings
         self.entries: list[Entry] = []
         self.kernels: dict[tuple[Path, Binding], Times] = {}
-        self.devices: dict[Binding, Description] = {}
+        self.homes: dict[Binding, tuple[Plan, Description]] = {}
         self.calls: dict[tuple[Path, Origin], Times] = {}
         self.measures: dict[tuple[Path, str], Measure] = {}
 
@@ -132,8 +132,8 @@ class Phase:
                 self._measure(path, scope_measures(entry))
             elif isinstance(entry, RunEntry):
                 for launch in entry.launched:
-                    batches[path, launch.sized.binding, launch.kernels].append(launch)
-                    self.devices[launch.sized.binding] = entry.device
+                    batches[path, launch.sized.binding, (launch.kernels, launch.stamps.size)].append(launch)
+                    self.homes[launch.sized.binding] = launch.plan, entry.device
                 if entry.readings:
                     self._measure((*path, "<metric>"), self.settings.measures(entry.readings))
                 for origin, start, end in entry.called:

@@ -86,7 +86,7 @@ class ProfiledRun(Run):
         arena.launch(twin, self._graph_id)
         if binding.choices:
             stamps = arena.read(twin.work.stamps, np.empty(2 * len(twin.work.launches), np.uint64))
-            self._launched.append(Launched(sized, stamps, twin.kernels))
+            self._launched.append(Launched(self._start.route.plan, sized, stamps, twin.kernels))
         for gauged, (_, result) in zip(rig, twin.taps):
             value = arena.read(result, np.empty(1, gauged.dtype.numpy))
             self._readings.append(Reading(gauged.tap.reduction, gauged.elements, value))
@@ -94,7 +94,8 @@ class ProfiledRun(Run):
     def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
         start = time.perf_counter_ns()
         results = super()._compute(call, arguments)
-        self._called.append(Called(call.origin, start, time.perf_counter_ns()))
+        if call.origin.name:
+            self._called.append(Called(call.origin, start, time.perf_counter_ns()))
         return results
 
     def _reduce_on_host(self, leg: Leg) -> None:

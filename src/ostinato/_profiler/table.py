@@ -10,7 +10,7 @@ import numpy as np
 
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
-from ostinato._plan.plan import Origin, Step
+from ostinato._plan.plan import Origin, Plan, Step, steps
 from ostinato._profiler.entries import Path
 from ostinato._runtime.formula import Values, formula
 from ostinato._runtime.sizing import Binding
@@ -43,11 +43,11 @@ def costs_of(binding: Binding) -> Costs:
     return _costs.get(binding) or _costs.setdefault(binding, Costs(binding))
 
 
-def kernel_paths(binding: Binding) -> list[Path]:
-    """Each under its heaviest node, and no two alike."""
+def kernel_paths(plan: Plan, binding: Binding) -> list[Path]:
+    """Each under its heaviest node, and no two of a Plan alike."""
     seen: Counter[Path] = Counter()
     paths = {}
-    for step in binding.stage.segment.steps:
+    for step in steps(plan):
         path = (*(node_path(step.origins[0]) if step.origins else ()), step.name)
         seen[path] += 1
         paths[id(step)] = path if seen[path] == 1 else (*path[:-1], f"{step.name} #{seen[path]}")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from typing import Any
 
 from ostinato._plan.plan import Origin
-from ostinato._profiler.entries import RunEntry, ScopeEntry, intervals
+from ostinato._profiler.entries import Launched, Path, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.hatchet import plain
 from ostinato._profiler.phase import Measure, Phase, Settings, scope_measures
 from ostinato._profiler.table import DEVICE_TYPES, costs_of, details, heaviest, kernel_paths, node_path
+from ostinato._runtime.sizing import Binding
 
 Event = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Tracer:
 
     def __init__(self, origin: int) -> None:
         self._origin = origin
-        self._paths = cache(kernel_paths)
+        self._paths: dict[Binding, list[Path]] = {}
 
     def trace(self, phases: Iterable[Phase]) -> dict[str, Any]:
         events = self.events(phases)
@@ -61,16 +61,19 @@ class Tracer:
         offset = entry.end - int(spans[-1][1][0, -1]) if spans else 0
         kind, track = entry.device.target.device, entry.thread % _KERNEL_TRACKS + _KERNEL_TRACKS
         for launch, (begins, ends) in zip(entry.launched, spans):
-            binding, costs = launch.sized.binding, costs_of(launch.sized.binding)
-            for choice, own, begin, end, (flops, nbytes) in zip(
-                binding.choices,
-                self._paths(binding),
-                begins[0].tolist(),
-                ends[0].tolist(),
-                costs.by_kernel(costs.distinct(launch.sized.values)),
-            ):
-                facts = {"call_stack": [*path, *own], "flops": flops, "bytes": nbytes, **details(choice.step)}
-                yield self._node(heaviest(choice.step), kind, track, begin + offset, end + offset, facts)
+            for (origin, own, facts), begin, end in zip(self._kernels(launch), begins[0].tolist(), ends[0].tolist()):
+                yield self._node(
+                    origin, kind, track, begin + offset, end + offset, {"call_stack": [*path, *own], **facts}
+                )
+
+    def _kernels(self, launch: Launched) -> Iterator[tuple[Origin, Path, Event]]:
+        binding = launch.sized.binding
+        if binding not in self._paths:
+            self._paths[binding] = kernel_paths(launch.plan, binding)
+        costs = costs_of(binding)
+        spent = costs.by_kernel(costs.distinct(launch.sized.values))
+        for choice, path, (flops, nbytes) in zip(binding.choices, self._paths[binding], spent):
+            yield heaviest(choice.step), path, {"flops": flops, "bytes": nbytes, **details(choice.step)}
 
     def _node(self, origin: Origin, device: str, thread: int, start: int, end: int, facts: Event) -> Event:
         arguments = {"op_name": origin.operator, "provider": f"{DEVICE_TYPES[device]}ExecutionProvider", **facts}

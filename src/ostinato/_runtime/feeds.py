@@ -100,7 +100,10 @@ def _array(name: str, value: Any, dtype: DType) -> Array:
     try:
         if hasattr(value, "dtype"):
             return np.asarray(value)
-        return np.array(value, str if dtype is DType.string else dtype.numpy)
+        array = np.array(value, str if dtype is DType.string else dtype.numpy)
+        if dtype.is_integer and not np.array_equal(array, value):
+            raise ValueError("its values would change")
+        return array
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InvalidArgument(
             f"input {name!r}, of type {type(value).__name__}, does not convert to {dtype}: {error}. Pass a NumPy array."

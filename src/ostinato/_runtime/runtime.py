@@ -97,7 +97,7 @@ class Runtime:
             "replays": replays,
             "eager_runs": eager_runs,
             "records": len(self.records),
-            "host_nodes": list(dict.fromkeys(call.origin.name for call in calls)),
+            "host_nodes": list(dict.fromkeys(call.origin.name for call in calls if call.origin.name)),
         }
 
     def _add_routes(self) -> None:

@@ -1,0 +1,11 @@
+import pytest
+
+from ostinato._profiler.profiles import registry
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    registry.profiles.clear()
+    registry.refresh()
