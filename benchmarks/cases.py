@@ -38,6 +38,10 @@ class Case:
         """PyTorch's float32 answers, one for each seed. Written last, so it also marks a finished export."""
         return self.path.with_suffix(".expected.npy")
 
+    def tolerance(self, device):
+        """On CUDA, float32 products are TF32's, whose operands have float16's precision."""
+        return 1e-2 if self.type == "fp16" or device == "cuda" else 1e-4
+
     def feed(self, seed=SEEDS[0]):
         if self.model in TOKENS:
             return sentences(self.batch, TOKENS[self.model], seed)

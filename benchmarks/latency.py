@@ -37,11 +37,6 @@ class Result:
         print(f"{self.case} {self.runtime} {self.status}: {self.detail}", flush=True)
 
 
-def tolerance(case, device):
-    """On CUDA, float32 products are TF32's, whose operands have float16's precision."""
-    return 1e-2 if case.type == "fp16" or device == "cuda" else 1e-4
-
-
 def answers(run, case):
     """Each input is given twice, since a runtime may capture on one run and replay on a later one."""
     return [run(case.feed(seed)) for seed in SEEDS * 2]
@@ -67,7 +62,7 @@ def prepare(result, exported, arguments):
         got = worker.call(answers, case)
         result.ready_seconds = time.perf_counter() - start
         exported.result()
-        result.error, limit = worst_error(got, case), tolerance(case, arguments.device)
+        result.error, limit = worst_error(got, case), case.tolerance(arguments.device)
         if result.error > limit:
             raise Failure(f"its answer is wrong: the relative error is {result.error:.2g}, and may be {limit:g}")
     except (Failure, Missing) as error:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.cases import SEEDS, TOKENS, TYPES, images
+from benchmarks.cases import SEEDS, TOKENS, TYPES, images, sentences
 
 
 class FirstOutput(torch.nn.Module):
@@ -96,9 +96,11 @@ def export(case):
     model, feed = build(case.model), case.feed()
     expected = np.stack([answer(model, case.feed(seed)) for seed in SEEDS])
     free = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
+    # The exporter takes an example's size of 1 for a constant.
+    example = sentences(2, TOKENS[case.model], 0) if case.dynamic else feed
     torch.onnx.export(
         model.to(torch_type(case)),
-        tuple(map(torch.from_numpy, feed.values())),
+        tuple(map(torch.from_numpy, example.values())),
         case.path,
         input_names=list(feed),
         output_names=[model.output],

@@ -87,12 +87,12 @@ def starts(case, cache, arguments):
     }
 
 
-def summarise(runs, expected):
+def summarise(runs, expected, tolerance):
     if None in runs:
         return {"status": "failed"}
     error = max(relative_error(answer, expected) for _, answer in runs)
     medians = {name: statistics.median(figures[name] for figures, _ in runs) for name in runs[0][0]}
-    return {"status": "ok" if error <= 1e-2 else "wrong", **medians, "error": error}
+    return {"status": "ok" if error <= tolerance else "wrong", **medians, "error": error}
 
 
 def main(command_line=None):
@@ -100,7 +100,7 @@ def main(command_line=None):
     parser.set_defaults(rounds=3)
     add = parser.add_argument
     add("--model", choices=MODELS, default="minilm", help="a seeded model")
-    add("--type", choices=TYPES, default="fp32", help="its type")
+    add("--type", choices=TYPES, default="fp32", help="its type, or that of the file")
     add("--file", type=Path, help="an ONNX file to start instead")
     add("--feed", type=Path, help="the inputs of that file, as .npz")
     add("--peers", nargs="*", choices=["onnxruntime", "torch"], default=["onnxruntime"], help="the peers")
@@ -117,7 +117,7 @@ def main(command_line=None):
     if arguments.file and None in runs["onnxruntime"]:
         raise SystemExit("onnxruntime gave no answer to check against")
     expected = runs["onnxruntime"][0][1] if arguments.file else np.load(case.expected_path)[0]
-    results = {name: summarise(found, expected) for name, found in runs.items()}
+    results = {name: summarise(found, expected, case.tolerance(arguments.device)) for name, found in runs.items()}
     formats = {"first_result": "{:.2f}", "exit": "{:.2f}", "megabytes": "{:.0f}"}
     rows = [
         [name, *(text.format(result[key]) if key in result else "" for key, text in formats.items()), result["status"]]

@@ -14,9 +14,17 @@ from pathlib import Path
 PACKAGES = ("ostinato", "numpy", "llvmlite", "triton", "wgpu", "torch", "onnxruntime", "onnxruntime-gpu")
 
 
-def burst(function, seconds):
-    """The median microseconds of calls made one after another, for about so long."""
-    times, stop = [], time.perf_counter() + seconds
+def seconds(function, count=1):
+    """The time that so many calls take."""
+    start = time.perf_counter()
+    for _ in range(count):
+        function()
+    return time.perf_counter() - start
+
+
+def burst(function, duration):
+    """The median microseconds of calls made one after another, for about so many seconds."""
+    times, stop = [], time.perf_counter() + duration
     while len(times) < 3 or time.perf_counter() < stop:
         start = time.perf_counter()
         function()
