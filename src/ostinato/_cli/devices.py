@@ -23,7 +23,7 @@ def devices(as_json: options.Json = False) -> None:
             rows.append([entry["device"], entry["index"], entry["name"], entry["target"], use])
         else:
             rows.append([entry["device"], "", terminal.text(entry["reason"], "dim"), "", "not available"])
-    terminal.print_table(["device", ">index", "name", "target", ""], rows)
+    terminal.print_table(["device", ">index", "name", "<target", ""], rows)
 
 
 def _entries(device: str) -> list[dict[str, Any]]:

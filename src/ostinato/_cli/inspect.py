@@ -107,7 +107,7 @@ def _print_report(report: dict[str, Any]) -> None:
     # Costs that depend on a free size are formulas, too long for a column.
     costs = {key: unit for key, unit in (("flops", "FLOP"), ("bytes", "B")) if _any_number(kernels, key)}
     rows = [[number, *_kernel_row(kernel, costs)] for number, kernel in enumerate(kernels)]
-    terminal.print_table([">#", "kernel", "fuses", "heaviest node", *(f">{key}" for key in costs)], rows)
+    terminal.print_table([">#", "<kernel", "fuses", "heaviest node", *(f">{key}" for key in costs)], rows)
     nodes = {node["name"] for kernel in kernels for node in kernel["nodes"]}
     terminal.say()
     terminal.say(f"{len(kernels)} kernels for {len(nodes)} nodes, on {report['target']}", "bold")

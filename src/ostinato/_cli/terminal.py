@@ -52,12 +52,12 @@ def print_json(value: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose heading begins with `>` is of numbers."""
+    """A column whose heading begins with `>` is of numbers. It never wraps, nor does one that begins with `<`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
-        numeric = column.startswith(">")
-        heading = text(column.removeprefix(">"))
-        table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+        whole = column.startswith(("<", ">"))
+        heading = text(column[1:] if whole else column)
+        table.add_column(heading, justify="right" if column.startswith(">") else "left", no_wrap=whole, overflow="fold")
     for row in rows:
         table.add_row(*map(text, row))
     console().print(table)

@@ -119,7 +119,8 @@ def _tree_lines(frame: Frame, branch: str, indent: str, depth: int, least: float
     while len(frame.children) == 1 and _same_totals(frame, frame.children[0]):
         frame = frame.children[0]
         names.append(frame.name)
-    label = Text.assemble((branch, "dim"), terminal.text("".join(f"{name}/" for name in names[:-1])))
+    above = terminal.text("".join(f"{name}/" for name in names[:-1]))
+    label = Text.assemble((branch, "dim"), above, no_wrap=True, overflow="ellipsis")
     yield frame, label.append(terminal.text(frame.name, "" if frame.children else "cyan"))
     children = _folded(frame.children, least) if depth else []
     for child in children:
@@ -138,8 +139,10 @@ def _folded(frames: list[Frame], least: float) -> list[Frame]:
         return 0 < max(frame.time, frame.baseline) < least
 
     large, small = [frame for frame in frames if not is_small(frame)], list(filter(is_small, frames))
-    if not large or not small:
-        return large
+    if not large:
+        return []
+    if len(small) < 2:
+        return frames
     totals: dict[str, Any] = {
         name: sum(getattr(frame, name) for frame in small) for name in ("time", "baseline", "flops", "bytes")
     }

@@ -3,7 +3,7 @@ let focus = profile.root;
 
 function draw() {
   const wanted = search.value.toLowerCase();
-  const matches = (frame) => `${frame.place}/${frame.name} ${kind(frame)}`.toLowerCase().includes(wanted);
+  const matches = (frame) => `${frame.place}/${frame.name} ${frame.details.operator ?? ""}`.toLowerCase().includes(wanted);
   const isGone = (frame) => frame.baseline && !frame.time && !frame.children.length;
   const kernels = [...descendants(focus)].filter((frame) => isKernel(frame) || isGone(frame));
   document.getElementById("tip").hidden = true;

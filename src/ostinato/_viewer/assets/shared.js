@@ -24,7 +24,7 @@ const rate = (frame, amount) => (frame.time ? (frame[amount] / frame.time) * 1e9
 const share = (frame) => `${((100 * frame.time) / (profile.root.time || 1)).toFixed(1)}%`;
 const change = (frame) => (frame.time > frame.baseline ? "+" : "") + duration(frame.time - frame.baseline);
 const isKernel = (frame) => frame.parent && frame.count > sum(frame.children, "count") + 1e-6;
-const kind = (frame) => String(frame.details.operator ?? frame.name);
+const kind = (frame) => frame.name.replace(/ #\d+$/, "");
 
 function sum(frames, amount) {
   return frames.reduce((total, frame) => total + frame[amount], 0);
