@@ -43,7 +43,7 @@ def main(command_line=None):
         session = ostinato_session(str(case.path), options.settings(arguments))
         results = measure(session, range(4, arguments.longest + 1), arguments.rounds)
         results["error"] = relative_error(session.run(None, case.feed())[0], np.load(case.expected_path)[0])
-    timing.print_table([case, *results], [["", *(f"{value:.4g}" for value in results.values())]])
+    timing.print_table([case, *results], [["", *(f"{value:.5g}" for value in results.values())]])
     timing.write_json(arguments.json, results=results)
     return int(results["error"] > case.tolerance(arguments.device))
 
