@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, MutableMapping
 
 from ostinato._codegen.generator import generator_for
 from ostinato._dtypes import Array
+from ostinato._errors import InvalidArgument
 from ostinato._ir.graph import Kind
 from ostinato._ir.index import symbols
 from ostinato._locks import new_lock
 from ostinato._model.model import ContainerType, Model
 from ostinato._ops.lowering import Lowered, lower_model
 from ostinato._passes.blocks import Blocks
-from ostinato._passes.layout import Place
-from ostinato._plan.plan import Block, Check, Example, Fetch, Held, Instruction, Operand, Plan, Stored, Target
+from ostinato._passes.layout import Place, Placement
+from ostinato._plan.plan import (
+    Block,
+    Check,
+    Example,
+    Fetch,
+    Held,
+    Instruction,
+    Operand,
+    Plan,
+    Shared,
+    Stored,
+    Target,
+    capacity,
+)
 
 # Compiling is bound by the interpreter, so threads gain nothing by doing it at once, and terms keep one order.
 _lock = new_lock()
@@ -27,16 +42,38 @@ def compile_model(
         lowered = lower_model(model, example)
         graph = lowered.graph
         blocks = Blocks(generator_for(target), weights)
-        arguments = [blocks.buffers.place_for(value) for value in graph.parameters]
-        results = {value: blocks.buffers.place_for(value) for value in graph.results}
-        blocks.reserve(arguments, "input")
-        blocks.reserve([results[value] for value in graph.results[: len(lowered.outputs)]], "output")
-        blocks.reserve(results.values())
-        body = blocks.build(graph, arguments, [results[value] for value in graph.results])
-        inputs = {name: _input(kind, place, blocks) for (name, kind), place in zip(lowered.inputs.items(), arguments)}
-        outputs = {name: blocks.operand(value, results[value]) for name, value in zip(lowered.outputs, graph.results)}
+        shared = example.shared if example else {}
+        arguments = dict(zip(lowered.inputs, map(blocks.buffers.place_for, graph.parameters)))
+        own = {value: blocks.buffers.place_for(value) for value in graph.results}
+        results = {name: own[value] for name, value in zip(lowered.outputs, graph.results)}
+        for name, sharing in shared.items():
+            place = arguments[name] = _with_room(arguments[name], sharing)
+            blocks.reserve([place], "shared")
+            if graph.results:
+                results[sharing.output] = _over(place, results[sharing.output], sharing)
+        kept = [own[value] for value in graph.results[len(results) :]]
+        blocks.reserve(arguments.values(), "input")
+        blocks.reserve(results.values(), "output")
+        blocks.reserve(kept)
+        body = blocks.build(graph, list(arguments.values()), [*results.values(), *kept])
+        inputs = {name: _input(kind, arguments[name], blocks) for name, kind in lowered.inputs.items()}
+        outputs = {name: blocks.operand(value, results[name]) for name, value in zip(results, graph.results)}
         body = tuple(_fetching_inputs(body, lowered, inputs))
-        return Plan(target, inputs, outputs, blocks.segments.slots.table(), body, complete=bool(graph.results))
+        return Plan(target, inputs, outputs, blocks.segments.slots.table(), body, bool(graph.results), shared)
+
+
+def _with_room(place: Place, sharing: Shared) -> Placement:
+    assert isinstance(place, Placement)
+    room = tuple(capacity(sharing.group) if axis == sharing.axis else size for axis, size in enumerate(place.shape))
+    return dataclasses.replace(place, room=room).resized(place.shape)
+
+
+def _over(place: Placement, result: Place, sharing: Shared) -> Placement:
+    if isinstance(result, str) or (result.buffer.dtype, len(result.shape)) != (place.buffer.dtype, len(place.shape)):
+        raise InvalidArgument(
+            f"output {sharing.output!r} is bound to an input of another type or rank. Bind one that fits."
+        )
+    return place.resized(result.shape)
 
 
 def _input(kind: Kind, place: Place, blocks: Blocks) -> Operand:

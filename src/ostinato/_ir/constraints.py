@@ -6,7 +6,7 @@ Plan. Both are noted in order, and each teaches something that a second lowering
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -201,7 +201,7 @@ def require_same(a: Dim, b: Dim, what: str) -> Dim:
     """Requires two sizes to be equal, and gives the simpler."""
     if a != b:
         current().note(Condition("requirement", same(a, b), (f"{what} must be equal, but are ", a, " and ", b)), a - b)
-    return _simpler(a, b)
+    return simplest([a, b])
 
 
 def decide(condition: Dim, *, usually: bool) -> bool:
@@ -241,7 +241,7 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
     if not current().is_known(same(a, b)):
         require(maximum(same(a, b), same(a, 1), same(b, 1)), "sizes ", a, " and ", b, " do not broadcast")
     if decide_same(a, b, usually=True):
-        return _simpler(a, b)
+        return simplest([a, b])
     return b if decide_same(a, 1, usually=True) else a
 
 
@@ -263,8 +263,8 @@ def _decide(condition: Dim, usually: bool, difference: Dim | None) -> bool:
     return choice
 
 
-def _simpler(a: Dim, b: Dim) -> Dim:
-    return min(a, b, key=lambda dim: (len(walk(dim)), str(dim)))
+def simplest(equals: Iterable[Dim]) -> Dim:
+    return min(equals, key=lambda dim: (len(walk(dim)), str(dim)))
 
 
 def _search(reached: Callable[[int], bool], limit: int) -> int:

@@ -59,14 +59,14 @@ class Graph:
     def _own_symbols(self) -> set[str]:
         return symbols((self.exports, *((condition.holds, condition.message) for condition in self.conditions)))
 
-    def rewritten(self, rule: Callable[[Value], Value]) -> Graph:
-        """Puts `rule(value)` in the place of each value, operands first."""
+    def rewritten(self, rule: Callable[[Value, Value], Value]) -> Graph:
+        """Puts `rule(rebuilt, value)` in the place of each value, where `rebuilt` has the new operands."""
         new: dict[Value, Value] = {}
         provenance: dict[Value, Provenance] = {}
         for value in self.values:
             rebuilt = value.with_operands(new)
             provenance.setdefault(rebuilt, self.provenance.get(value, Provenance()))
-            new[value] = rule(rebuilt)
+            new[value] = rule(rebuilt, value)
             if new[value] is not rebuilt:
                 _inherit(provenance, rebuilt, new[value])
         sources = {name: replace(s, value=new[s.value]) for name, s in self.sources.items() if s.value in new}

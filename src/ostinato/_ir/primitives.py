@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from ostinato._dtypes import DType
-from ostinato._ir.constraints import require_same
-from ostinato._ir.dim import Dim, Shape
+from ostinato._ir.constraints import require_same, simplest
+from ostinato._ir.dim import Dim, Shape, less_than, total
 from ostinato._ir.index import axes_of
 from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr, Mask
-from ostinato._ir.tensor import Tensor, broadcast_shape, full
+from ostinato._ir.scalar import Expr, Mask, within
+from ostinato._ir.tensor import Tensor, broadcast_shape, full, tabulate
+
+_FEW_PARTS = 3
 
 
 class MatMul(Tensor):
@@ -42,6 +45,34 @@ class Attention(Tensor):
     value: Tensor
     score: Expr
     drops_nan: bool
+
+
+class Concatenation(Tensor):
+    """Its parts, one after another along an axis. Each part's own kernel can write it in place."""
+
+    parts: tuple[Tensor, ...]
+    along: int
+
+    @property
+    def starts(self) -> list[Dim]:
+        return [0, *itertools.accumulate(part.shape[self.along] for part in self.parts[:-1])]
+
+    def decomposed(self) -> Tensor:
+        """As maps that choose among a few parts each, so that fusion can cut where a kernel has too many inputs."""
+        if len(self.parts) > _FEW_PARTS:
+            count = -(-len(self.parts) // _FEW_PARTS)
+            runs = (self.parts[first : first + count] for first in range(0, len(self.parts), count))
+            return _joined([_joined(run, self.along).decomposed() for run in runs], self.along).decomposed()
+
+        def element(*index: Dim) -> Expr:
+            i, chosen = index[self.along], None
+            for part, start in reversed(list(zip(self.parts, self.starts))):
+                own = part[(*index[: self.along], i - start, *index[self.along + 1 :])]
+                chosen = own if chosen is None else within([less_than(i - start, part.shape[self.along])], own, chosen)
+            assert chosen is not None
+            return chosen
+
+        return tabulate(self.dtype, self.shape, element)
 
 
 class Scan(Tensor):
@@ -95,6 +126,21 @@ def convolution(
     require_same(x.shape[1], filters.shape[1] * groups, "the input's channels and the filters'")
     shape = (x.shape[0], filters.shape[0], *size)
     return Convolution(dtype or x.dtype, shape, x, filters, tuple(strides), tuple(dilations), tuple(padding), groups)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts have one type and one rank. A vector is spelled out at once, since it may be a shape."""
+    for position in set(range(parts[0].rank)) - {axis}:
+        for part in parts[1:]:
+            require_same(parts[0].shape[position], part.shape[position], f"the sizes of axis {position}")
+    whole = _joined([part for part in parts if part.shape[axis] != 0] or parts[:1], axis)
+    return whole.decomposed() if whole.rank == 1 or len(whole.parts) == 1 or whole.is_constant else whole
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Concatenation:
+    columns = enumerate(zip(*(part.shape for part in parts)))
+    shape = tuple(total(sizes) if position == axis else simplest(sizes) for position, sizes in columns)
+    return Concatenation(parts[0].dtype, shape, tuple(parts), axis)
 
 
 def scan(x: Tensor, op: Op, axis: int) -> Tensor:

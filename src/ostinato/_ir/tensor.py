@@ -54,11 +54,15 @@ class Value(metaclass=Interned):
     def fields(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in type(self).__match_args__)
 
+    @property
+    def whole_operands(self) -> list[Value]:
+        """The operands that it takes as they are stored, rather than element by element."""
+        items = (item for field in self.fields for item in (field if isinstance(field, tuple) else (field,)))
+        return [item for item in items if isinstance(item, Value)]
+
     @cached_property
     def operands(self) -> tuple[Value, ...]:
-        direct = (item for field in self.fields for item in (field if isinstance(field, tuple) else (field,)))
-        loaded = (load.tensor for load in find(self.fields, Load))
-        return tuple(dict.fromkeys(item for item in (*direct, *loaded) if isinstance(item, Value)))
+        return tuple(dict.fromkeys((*self.whole_operands, *(load.tensor for load in find(self.fields, Load)))))
 
     @cached_property
     def symbols(self) -> set[str]:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ostinato._errors import InvalidGraph
-from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, need_example, noting
+from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, decide_same, need_example, noting
 from ostinato._ir.dim import Symbol
 from ostinato._ir.graph import Graph, Kind, is_held
-from ostinato._ir.tensor import Value
+from ostinato._ir.tensor import Tensor, Value
 from ostinato._model.model import ContainerType, Declaration, Model
 from ostinato._ops.scope import Scope, check_known, parameter
 from ostinato._plan.plan import Example
 
 # What one lowering learns, such as that two sizes are equal, makes the next one simpler. Two rounds are usual.
 _ROUNDS = 4
+_FAMILY = 8
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,34 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
             for name in kinds.keys() - inputs.keys():
                 constraints.enter(f"input {name!r}")
                 need_example("its rank")
+            _assume_alike(fed, scope)
             results = scope.lower(model.graph)
         if not constraints.lessons or not remaining:
             break
         lessons = [each for each in constraints.conditions[: constraints.lessons] if knowledge.is_early(each.holds)]
+    named = dict(zip((output.name for output in model.graph.outputs), results))
     kept = (scope.values.get(name) for name in (example.kept if example and results else ()))
-    graph = scope.graph(parameters, [*results, *(value for value in kept if value is not None and not is_held(value))])
+    graph = scope.graph(
+        parameters, [*named.values(), *(value for value in kept if value is not None and not is_held(value))]
+    )
     if not results and all(condition.kind == "requirement" for condition in graph.conditions):
         raise InvalidGraph(_cannot_run(graph))
-    outputs = tuple(output.name for output in model.graph.outputs)
-    return Lowered(graph, inputs, knowledge.elements, outputs)
+    return Lowered(graph, inputs, knowledge.elements, tuple(named))
+
+
+def _assume_alike(inputs: Sequence[Declaration], scope: Scope) -> None:
+    """Many inputs of one declared type, as the layers of a cache are, never meet, yet usually have the same sizes.
+
+    Taking them to, under a guard, lets their layers share kernels.
+    """
+    families: dict[object, list[Tensor]] = defaultdict(list)
+    for declared in inputs:
+        if isinstance(value := scope.values[declared.name], Tensor) and value.rank > 2:
+            families[declared.type, value.rank].append(value)
+    scope.constraints.enter("inputs that are declared alike")
+    for first, *others in (family for family in families.values() if len(family) >= _FAMILY):
+        for size, alike in (pair for other in others for pair in zip(first.shape, other.shape)):
+            decide_same(size, alike, usually=True)
 
 
 def _kind(declared: Declaration, example: Example | None) -> Kind | None:

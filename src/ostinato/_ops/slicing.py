@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -26,6 +25,7 @@ from ostinato._ir.dim import (
     total,
 )
 from ostinato._ir.known import dims_of, ints_of
+from ostinato._ir.primitives import concatenate
 from ostinato._ir.scalar import Expr, inside_of, scalar, within
 from ostinato._ir.tensor import Tensor, tabulate
 from ostinato._ops.common import (
@@ -35,7 +35,6 @@ from ostinato._ops.common import (
     counted,
     distinct_axes,
     divided,
-    in_tree,
     one_of,
     only_element,
     positive,
@@ -122,24 +121,7 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
     axis = inputs[0].axis(axis)
     if len({x.rank for x in inputs}) > 1:
         raise InvalidGraph(f"its inputs must have one rank, but have {[x.rank for x in inputs]}")
-    return in_tree(functools.partial(_joined, axis), [x for x in inputs if x.shape[axis] != 0] or inputs[:1])
-
-
-def _joined(axis: int, parts: Sequence[Tensor]) -> Tensor:
-    shape = [
-        total(sizes)
-        if k == axis
-        else functools.reduce(lambda a, b: require_same(a, b, f"the sizes of axis {k}"), sizes)
-        for k, sizes in enumerate(zip(*(part.shape for part in parts)))
-    ]
-
-    def element(index: Sequence[Dim], first: Tensor, *others: Tensor) -> Expr:
-        if not others:
-            return first[index]
-        i, size = index[axis], first.shape[axis]
-        return within([less_than(i, size)], first[index], element(replaced(index, axis, i - size), *others))
-
-    return tabulate(parts[0].dtype, shape, lambda *index: element(index, *parts))
+    return concatenate(inputs, axis)
 
 
 @lowers("Pad")

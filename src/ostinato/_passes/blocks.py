@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, MutableMapping, Sequence
 
@@ -10,7 +9,7 @@ from ostinato._codegen.generator import Generator
 from ostinato._dtypes import Array
 from ostinato._ir import graph as calls
 from ostinato._ir.constraints import Condition
-from ostinato._ir.dim import Shape, Symbol, product
+from ostinato._ir.dim import Shape, Symbol, always, at_most, product, same
 from ostinato._ir.graph import Graph, Provenance
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._passes.chaining import chain_pointwise
@@ -21,7 +20,20 @@ from ostinato._passes.rules import simplify
 from ostinato._passes.segments import Segments
 from ostinato._passes.staging import FetchTask, Stage, stage
 from ostinato._passes.tasks import CallTask, KernelTask, Tasks, copy_kernel
-from ostinato._plan.plan import Assign, Block, Branch, Check, Fetch, Held, HostCall, Loop, Operand, Origin, Stored
+from ostinato._plan.plan import (
+    Assign,
+    Block,
+    Branch,
+    Check,
+    Fetch,
+    Held,
+    HostCall,
+    Loop,
+    Operand,
+    Origin,
+    Stored,
+    is_capacity,
+)
 
 _NO_NODE = Origin("", "Identity")
 
@@ -52,7 +64,11 @@ class Blocks:
         """Runs a graph on its arguments, leaves its results at the destinations, and then runs the `last` kernels."""
         graph = simplify(graph)
         tasks = Tasks(graph, arguments, destinations, self.buffers, self.generator.max_buffers)
-        stages = stage(graph, tasks.tasks, tasks.fetched)
+        placed = zip(graph.results, destinations)
+        fits = {
+            place.buffer.position: _fitting(value, place) for value, place in placed if isinstance(place, Placement)
+        }
+        stages = stage(graph, tasks.tasks, tasks.fetched, fits)
         if last and stages and isinstance(stages[-1], list):
             stages[-1] += last
         elif last:
@@ -140,6 +156,16 @@ class Blocks:
         return (*entry, *_assign(call.binds, call.start), Loop(call.condition, block))
 
 
+def _fitting(value: Value, place: Placement) -> list[Condition]:
+    """What is required of a result that goes into a caller's tensor."""
+    conditions = []
+    for axis, (size, room) in enumerate(zip(value.shape if isinstance(value, Tensor) else (), place.room or ())):
+        fits = at_most(size, room) if is_capacity(room) else same(size, room)
+        message = ("an output has size ", size, f" on axis {axis}, but the tensor bound to it has room for ", room)
+        conditions += [] if always(fits) else [Condition("requirement", fits, message)]
+    return conditions
+
+
 def _moves(sources: Sequence[Place], destinations: Sequence[Place]) -> Block:
     """Passes on those of the values that stay on the host."""
     pairs = [(Held(a), Held(b)) for a, b in zip(sources, destinations) if isinstance(a, str) and isinstance(b, str)]
@@ -147,11 +173,7 @@ def _moves(sources: Sequence[Place], destinations: Sequence[Place]) -> Block:
 
 
 def _resized(place: Place, value: Value | None) -> Place:
-    """The same memory, holding a value of another shape."""
-    if isinstance(place, str) or not isinstance(value, Tensor):
-        return place
-    buffer = dataclasses.replace(place.buffer, size=value.size)
-    return Placement(buffer, value.shape, dense_offset(value.shape, row_major(value.rank)))
+    return place.resized(value.shape) if isinstance(place, Placement) and isinstance(value, Tensor) else place
 
 
 def _row(stack: Placement, counter: Symbol) -> Placement:

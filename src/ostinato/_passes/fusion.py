@@ -97,8 +97,7 @@ class _Grouping:
                 self._note_loads(group, expand(value, index, group.columns), masked)
             return None
         group = Group(value, columns=loops(value.window) if isinstance(value, Reduce) else ())
-        self.stored.update(field for field in value.fields if isinstance(field, Value))
-        self.stored.update(getattr(value, "arguments", ()))
+        self.stored.update(value.whole_operands)
         self._note_loads(group, value.fields, False)
         return None if value not in self.stored and self._becomes_producer(group, uses) else group
 

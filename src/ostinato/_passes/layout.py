@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,11 +24,20 @@ Order = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Placement:
-    """The element at `axes_of(shape)` is at `offset` in the buffer."""
+    """The element at `axes_of(shape)` is at `offset` in the buffer.
+
+    With `room`, the buffer is a caller's row-major tensor of that shape, and this one is its leading corner.
+    """
 
     buffer: Buffer
     shape: Shape
     offset: Dim
+    room: Shape | None = None
+
+    def resized(self, shape: Shape) -> Placement:
+        """The same row-major memory, holding a tensor of another shape."""
+        room = self.room or shape
+        return Placement(replace(self.buffer, size=product(room)), shape, ravel(axes_of(shape), room), self.room)
 
     def offset_at(self, index: Sequence[Dim]) -> Dim:
         return at(self.offset, axes_of(self.shape), index)
@@ -41,6 +50,17 @@ class Placement:
         axis = axes_of(self.shape)[position]
         step = stride(self.offset, axis) if isinstance(axis, Axis) else 0
         return None if step is None or loops([step]) else step
+
+    def stretch(self, shape: Shape, along: int, start: Dim) -> Placement:
+        """A smaller tensor inside this one, which begins at `start` along one axis."""
+        index = [i + start if position == along else i for position, i in enumerate(axes_of(shape))]
+        return Placement(self.buffer, shape, self.offset_at(index))
+
+    def is_at(self, other: Place | None) -> bool:
+        """Whether the elements of another are these very ones."""
+        if not isinstance(other, Placement) or other.buffer.position != self.buffer.position:
+            return False
+        return other.shape == self.shape and other.offset == self.offset
 
     @property
     def is_row_major(self) -> bool:

@@ -10,13 +10,13 @@ from ostinato._ir.dim import Dim, Shape
 from ostinato._passes.estimate import typical
 from ostinato._plan.plan import Slot
 
-Role = Literal["input", "output", "scratch"]
+Role = Literal["input", "output", "scratch", "shared"]
 
 
 class Slots:
-    """A buffer that lives within one segment shares a slot with others. Any other has one to itself.
+    """A buffer that lives within one segment borrows a slot. Any other has one to itself.
 
-    So growing the shared slots between two segments loses nothing.
+    So growing the borrowed slots between two segments loses nothing.
     """
 
     def __init__(self) -> None:
@@ -38,6 +38,9 @@ class Slots:
 
     def owned(self, owner: object) -> int | None:
         return self._owned.get(owner)
+
+    def is_shared(self, slot: int) -> bool:
+        return self._roles[slot] == "shared"
 
     def borrow(self, nbytes: Dim) -> int:
         """The free slot that is nearest in size or, of several, the one that is likeliest to be still in the cache."""
@@ -108,4 +111,4 @@ class Lease:
         self._reads, self._writes, self._scratch = [], [], []
 
     def needs(self) -> dict[int, Shape]:
-        return {slot: tuple(amounts) for slot, amounts in self._needs.items()}
+        return {slot: tuple(amounts) for slot, amounts in self._needs.items() if not self._slots.is_shared(slot)}

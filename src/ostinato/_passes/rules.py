@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
 
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.graph import Attributes, Graph, HostCall, is_held
-from ostinato._ir.tensor import Constant, Tensor, Value
+from ostinato._ir.primitives import Concatenation
+from ostinato._ir.tensor import Constant, Map, Reduce, Tensor, Value
 from ostinato._passes.attention import recognise_attention
 
 
@@ -21,11 +22,28 @@ def make_strings_on_host(value: Value) -> Value:
     return value
 
 
-_RULES: tuple[Callable[[Value], Value], ...] = (make_strings_on_host, recognise_attention)
+def spell_out_concatenation(value: Value, stored: bool) -> Value:
+    """A concatenation stays one if it has to be stored and its parts' kernels can do that, or all but one of them."""
+    if not isinstance(value, Concatenation):
+        return value
+    uncomputed = [
+        part
+        for part in value.parts
+        if not part.operands or (isinstance(part, Map) and part.is_view and not part.operands[0].operands)
+    ]
+    return value if stored and len(uncomputed) <= 1 else value.decomposed()
 
 
 def simplify(graph: Graph) -> Graph:
-    def first_that_applies(value: Value) -> Value:
-        return next((new for rule in _RULES if (new := rule(value)) is not value), value)
+    """Goes over the graph once, operands first."""
+    users = Counter(operand for value in graph.values for operand in value.operands)
+    fusing = (
+        value for value in graph.values if isinstance(value, Map | Reduce) and not getattr(value, "is_view", False)
+    )
+    fusible = {operand for value in fusing for operand in value.operands if users[operand] == 1} - {*graph.results}
 
-    return graph.rewritten(first_that_applies)
+    def apply_rules(value: Value, original: Value) -> Value:
+        value = spell_out_concatenation(value, original not in fusible)
+        return recognise_attention(make_strings_on_host(value))
+
+    return graph.rewritten(apply_rules)

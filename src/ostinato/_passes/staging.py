@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ostinato._ir.constraints import Condition
 from ostinato._ir.graph import Graph
@@ -22,6 +23,8 @@ class FetchTask:
 
 
 Stage = list[KernelTask] | CallTask | FetchTask | Condition
+# By a buffer's position, what must hold before it is written.
+Fits = Mapping[int, Sequence[Condition]]
 
 
 @dataclass(eq=False)
@@ -32,8 +35,8 @@ class _Job:
     waits: list[_Job] = field(default_factory=list)
 
 
-def stage(graph: Graph, tasks: Iterable[Task], fetched: Mapping[Value, Place]) -> list[Stage]:
-    pending = _jobs(graph, tasks, fetched)
+def stage(graph: Graph, tasks: Iterable[Task], fetched: Mapping[Value, Place], fits: Fits) -> list[Stage]:
+    pending = _jobs(graph, tasks, fetched, fits)
     done: set[_Job] = set()
     stages: list[Stage] = []
 
@@ -56,37 +59,50 @@ def stage(graph: Graph, tasks: Iterable[Task], fetched: Mapping[Value, Place]) -
     return stages
 
 
-def _jobs(graph: Graph, tasks: Iterable[Task], fetched: Mapping[Value, Place]) -> list[_Job]:
+def _jobs(graph: Graph, tasks: Iterable[Task], fetched: Mapping[Value, Place], fits: Fits) -> list[_Job]:
     needs: dict[_Job, set[str]] = {}
     writers: dict[int | str, _Job] = {}
+    readers: dict[int | str, list[_Job]] = defaultdict(list)
     binders: dict[str, _Job] = {}
     # The last guard among the first so many conditions, which in turn waits for those before it.
     guards: list[list[_Job]] = [[]]
 
-    def add(work: Task | FetchTask | Condition, reads: Iterable[int | str], names: set[str], conditions: int) -> _Job:
+    def add(work: Task | FetchTask | Condition, reads: Sequence[int | str], names: set[str], conditions: int) -> _Job:
         job = _Job(work, [writers[key] for key in reads if key in writers] + guards[conditions])
         needs[job] = names
+        for key in reads:
+            readers[key].append(job)
         return job
+
+    def write(job: _Job, keys: Iterable[int | str]) -> None:
+        for key in keys:
+            job.waits += [reader for reader in readers.pop(key, ()) if reader is not job]
+            writers[key] = job
 
     for count, condition in enumerate(graph.conditions):
         job = add(condition, (), symbols((condition.holds, condition.message)), count)
         guards.append([job] if condition.kind == "guard" else guards[-1])
+    early = len(list(takewhile(lambda each: not symbols(each.holds) & graph.sources.keys(), graph.conditions)))
+    conditions = dict.fromkeys(condition for each in fits.values() for condition in each)
+    fitting = {condition: add(condition, (), symbols(condition.holds), early) for condition in conditions}
+    for position, each in fits.items():
+        readers[position] += [fitting[condition] for condition in each]
     for task in tasks:
         if isinstance(task, KernelTask):
             buffers = task.kernel.buffers
             names = symbols((task.kernel, *(buffer.size for buffer in buffers)))
-            job = add(task, (buffer.position for buffer in buffers), names, task.provenance.conditions)
-            writers.update({buffer.position: job for buffer in task.kernel.written})
+            job = add(task, [buffer.position for buffer in buffers], names, task.provenance.conditions)
+            write(job, (buffer.position for buffer in task.kernel.written))
         else:
-            job = add(task, _keys(task.arguments), task.call.symbols, task.provenance.conditions)
-            writers.update(dict.fromkeys(_keys(task.results), job))
+            job = add(task, _keys((*task.arguments, *task.results)), task.call.symbols, task.provenance.conditions)
+            write(job, _keys(task.results))
             binders.update({symbol.name: job for symbol in task.call.binds})
     fetches: dict[tuple[Value, int], dict[str, int]] = defaultdict(dict)
     for name, source in graph.sources.items():
         if source.place is not None and name in graph.symbols:
             fetches[source.value, source.conditions][name] = source.place
-    for (value, conditions), places in fetches.items():
-        job = add(FetchTask(fetched[value], value, places), _keys([fetched[value]]), value.symbols, conditions)
+    for (value, count), places in fetches.items():
+        job = add(FetchTask(fetched[value], value, places), _keys([fetched[value]]), value.symbols, count)
         binders.update(dict.fromkeys(places, job))
     for job, names in needs.items():
         job.waits += [binders[name] for name in names if name in binders]

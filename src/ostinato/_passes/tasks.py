@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
 from ostinato._ir import oracle
-from ostinato._ir.graph import Branch, Call, Graph, Provenance
+from ostinato._ir.graph import Branch, Call, Graph, HostCall, Provenance
 from ostinato._ir.index import at, axes_of, loops, ravel, symbols
 from ostinato._ir.kernel import Axes, Buffer, Fold, Kernel, Pointwise, Read, Rowwise, Store
-from ostinato._ir.primitives import Convolution, Scan, Scatter
+from ostinato._ir.primitives import Concatenation, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Computed, Const, Expr, masked
 from ostinato._ir.tensor import Constant, Literal, Load, Map, Reduce, Tensor, Value
 from ostinato._ir.term import Term, find, transform
 from ostinato._passes import forms
+from ostinato._passes.destinations import Destinations
 from ostinato._passes.fusion import Group, expand, fuse
 from ostinato._passes.layout import (
     Buffers,
@@ -24,7 +25,6 @@ from ostinato._passes.layout import (
     Place,
     Placement,
     dense_offset,
-    innermost,
     memory_type,
     order_for,
     order_like,
@@ -71,25 +71,18 @@ class Tasks:
         self.graph, self.buffers = graph, buffers
         self.tasks: list[Task] = []
         self.places = dict(zip(graph.parameters, arguments, strict=True))
-        wanted = [pair for pair in zip(graph.results, destinations) if isinstance(pair[1], Placement)]
-        self._destinations: dict[Value, Placement] = {
-            value: place for value, place in wanted if isinstance(place, Placement)
-        }
-        self._orders = _wanted_orders(graph)
+        groups = fuse(graph, max_buffers)
+        self._destinations = Destinations(graph, groups, dict(self.places), destinations, buffers)
         self._copies: dict[tuple[Placement, Order], Placement] = {}
         self._provenance = Provenance()
-        for value, group in fuse(graph, max_buffers).items():
+        for value, group in groups.items():
             if value not in self.places:
                 self._provenance = self._provenance_of(group)
                 self._compute(group)
                 self._name(value, self.places.get(value))
-        for value, destination in dict.fromkeys(wanted):
-            if isinstance(destination, Placement) and self.places[value] != destination:
-                self._provenance = graph.provenance.get(value, Provenance())
-                self._add(copy_kernel(self.placement(value), destination))
-                self._name(value, destination)
         sources = (graph.sources[name] for name in sorted(graph.symbols & graph.sources.keys()))
         self.fetched = {source.value: self._dense(source.value) for source in sources if source.place is not None}
+        self._deliver()
 
     def placement(self, tensor: Value) -> Placement:
         place = self.places[tensor]
@@ -120,22 +113,25 @@ class Tasks:
                 self._map(value, self._inline(value.body, group), group.columns)
             case Scatter():
                 self._scatter(value, group)
+            case Concatenation():
+                self._concatenate(value)
             case Scan():
                 self._scan(value)
             case Tensor():
                 self._produce(value, group)
 
     def _map(self, tensor: Tensor, body: Expr, columns: Axes) -> None:
-        if isinstance(body, Read) and _is_view(body, tensor) and tensor not in self._destinations:
+        if isinstance(body, Read) and _is_view(body, tensor):
             self.places[tensor] = Placement(body.buffer, tensor.shape, body.offset)
             return
-        order = self._orders.get(tensor) or order_for(body, tensor.axes)
-        result = self._result(tensor, order)
-        stores = (Store(result.buffer, result.offset, body),)
-        axes = loops([tensor.axes[position] for position in order])
-        rows = tuple(axis for axis in axes if axis not in columns)
-        kernel = Rowwise(stores, rows, columns, True) if find(body, Fold) else Pointwise(stores, axes)
-        self.places[tensor] = self._emit(kernel, result)
+
+        def kernel(result: Placement) -> Kernel:
+            stores = (Store(result.buffer, result.offset, body),)
+            axes = loops([tensor.axes[position] for position in order_like(result.offset, tensor.axes)])
+            rows = tuple(axis for axis in axes if axis not in columns)
+            return Rowwise(stores, rows, columns, True) if find(body, Fold) else Pointwise(stores, axes)
+
+        self._store(tensor, order_for(body, tensor.axes), kernel)
 
     def _produce(self, tensor: Tensor, group: Group) -> None:
         """A product or a reduction, with whatever follows it element by element in its store."""
@@ -150,9 +146,22 @@ class Tasks:
             value = self._inline(at(tensor.body, tensor.axes, index), group)
             natural = at(dense_offset(producer.shape, form.order), producer.axes, group.producer_index)
             order = order_like(natural, tensor.axes)
-        result = self._result(tensor, self._orders.get(tensor) or order)
-        store = at(Store(result.buffer, result.offset_at(index), value), producer.axes, form.index)
-        self.places[tensor] = self._emit(form.kernel((store,)), result)
+
+        def kernel(result: Placement) -> Kernel:
+            return form.kernel((at(Store(result.buffer, result.offset_at(index), value), producer.axes, form.index),))
+
+        self._store(tensor, order, kernel)
+
+    def _store(self, tensor: Tensor, order: Order, kernel_for: Callable[[Placement], Kernel]) -> None:
+        """Writes a tensor at its destination, unless it has none or the kernel also reads that buffer."""
+        if destination := self._destinations.get(tensor):
+            kernel = kernel_for(destination)
+            if all(read.buffer.position != destination.buffer.position for read in find(kernel, Read)):
+                self.places[tensor] = destination
+                self._add(kernel)
+                return
+        result = self.buffers.new(tensor.dtype, tensor.shape, self._destinations.order(tensor) or order)
+        self.places[tensor] = self._emit(kernel_for(result), result)
 
     def _scan(self, tensor: Scan) -> None:
         source = self.placement(tensor.input)
@@ -160,20 +169,54 @@ class Tasks:
         self.places[tensor] = self._emit(forms.scan(tensor, source, result), result)
 
     def _scatter(self, tensor: Scatter, group: Group) -> None:
-        result = self.places[tensor] = self.buffers.new(tensor.dtype, tensor.shape)
-        self._add(copy_kernel(self.placement(tensor.base), result))
+        base, result = self.placement(tensor.base), self._destinations.get(tensor)
+        if result is None or not result.is_at(base):
+            result = self.buffers.new(tensor.dtype, tensor.shape)
+        self._move(base, result)
         self._add(forms.scatter(tensor, result, *self._inline((tensor.index, tensor.value, tensor.mask), group)))
+        self.places[tensor] = result
+
+    def _concatenate(self, tensor: Concatenation) -> None:
+        for part, stretch in zip(tensor.parts, self._destinations.stretches(tensor)):
+            self._move(self.placement(part), stretch)
+        self.places[tensor] = self._destinations.whole(tensor)
 
     def _call(self, call: Call) -> None:
         provenance = self._provenance
-        arguments = tuple(None if value is None else self._dense(value) for value in call.arguments)
-        direct = {v: p for v, p in self._destinations.items() if isinstance(call, Branch) and p.is_row_major}
-        results = tuple(direct.get(value) or self.buffers.place_for(value) for value in call.results)
-        self.places.update(zip(call.results, results))
-        self.tasks.append(CallTask(call, arguments, results, provenance))
+        # A graph takes its arguments as they lie. The host takes them dense.
+        place = self._dense if isinstance(call, HostCall) else self.places.__getitem__
+        arguments = tuple(None if value is None else place(value) for value in call.arguments)
+        for value in call.results:
+            wanted = self._destinations.get(value) if isinstance(call, Branch) else None
+            is_resizable = wanted is not None and wanted.resized(wanted.shape) == wanted
+            self.places[value] = wanted if wanted and is_resizable else self.buffers.place_for(value)
+        self.tasks.append(CallTask(call, arguments, tuple(self.places[value] for value in call.results), provenance))
 
-    def _result(self, tensor: Tensor, order: Order) -> Placement:
-        return self._destinations.get(tensor) or self.buffers.new(tensor.dtype, tensor.shape, order)
+    def _deliver(self) -> None:
+        """Moves the results that are not yet where they are wanted. Arguments are overwritten last of all."""
+        is_overlaid, late = self._destinations.is_overlaid, []
+        for value, destination in self._destinations.results:
+            source = self.placement(value)
+            self._provenance = self.graph.provenance.get(value, Provenance())
+            if not is_overlaid(destination):
+                self._move(source, destination)
+                self._name(value, destination)
+            elif not destination.is_at(source):
+                late.append(
+                    (
+                        self.arranged(source, row_major(len(source.shape))) if is_overlaid(source) else source,
+                        destination,
+                    )
+                )
+        for source, destination in late:
+            self._move(source, destination)
+
+    def _move(self, source: Placement, destination: Placement) -> None:
+        if destination.is_at(source):
+            return
+        if source.buffer.position == destination.buffer.position:
+            source = self.arranged(source, row_major(len(source.shape)))
+        self._add(copy_kernel(source, destination))
 
     def _dense(self, value: Value) -> Place:
         source = self.places[value]
@@ -212,7 +255,7 @@ class Tasks:
         """Adds a kernel as a task, or runs it now. Either way, gives where its result is."""
         inputs, size = [buffer for buffer in kernel.buffers if buffer is not result.buffer], result.buffer.size
         known = all(buffer.constant for buffer in inputs) and not symbols(kernel)
-        if known and isinstance(size, int) and result not in self._destinations.values():
+        if known and isinstance(size, int):
             arrays = {buffer: self.buffers.contents[buffer] for buffer in inputs}
             if size <= _FOLDING_GROWTH + 8 * sum(array.size for array in arrays.values()):
                 arrays[result.buffer] = np.zeros(size, memory_type(result.buffer.dtype))
@@ -251,10 +294,3 @@ def copy_kernel(source: Placement, destination: Placement) -> Kernel:
 
 def _is_view(read: Read, tensor: Tensor) -> bool:
     return read.buffer.dtype is tensor.dtype.storage and not read.mask and not find(read, Computed)
-
-
-def _wanted_orders(graph: Graph) -> dict[Value, Order]:
-    """Convolutions want their channels last, and calls and results their tensors row-major."""
-    wanted: dict[Value, Order] = {v.input: innermost(1, v.rank) for v in graph.values if isinstance(v, Convolution)}
-    arguments = (argument for value in graph.values if isinstance(value, Call) for argument in value.arguments)
-    return wanted | {v: row_major(v.rank) for v in (*arguments, *graph.results) if isinstance(v, Tensor)}

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Dim, Shape
+from ostinato._ir.dim import Dim, Shape, Symbol
 
 # A slot of the arena by its number, or an array of the weight store by its key.
 Location: TypeAlias = int | str
@@ -198,10 +198,11 @@ class Slot:
     """A buffer of the arena. It starts as zeros, and again when it grows.
 
     The host writes an "input" and reads an "output", and each holds one value. `readers` counts the steps that read
-    it, by which a device can tell whether it is worth keeping in the host's memory.
+    it, by which a device can tell whether it is worth keeping in the host's memory. A "shared" slot is not the
+    arena's: it is a tensor that the caller brings, and never grows.
     """
 
-    role: Literal["input", "output", "scratch"]
+    role: Literal["input", "output", "scratch", "shared"]
     readers: int = 0
 
 
@@ -210,8 +211,29 @@ RUN_NUMBER = "<run>"
 
 
 @dataclass(frozen=True)
+class Shared:
+    """An input's tensor on the device, which is bound to `output` too, so that the run updates it in place.
+
+    With an `axis`, it is laid out as if that axis had the size `capacity(group)`, which the runtime binds. Tensors of
+    equal capacity are in one group, so that their kernels are the same.
+    """
+
+    output: str
+    axis: int | None = None
+    group: int = 0
+
+
+def capacity(group: int) -> Symbol:
+    return Symbol(f"<capacity {group}>")
+
+
+def is_capacity(size: Dim) -> bool:
+    return isinstance(size, Symbol) and size.name.startswith("<capacity ")
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Serves the runs that feed exactly `inputs`, at those ranks, and that pass its guards.
+    """Serves the runs that feed exactly `inputs`, at those ranks, sharing exactly `shared`, and that pass its guards.
 
     Each size in an input's shape is a constant or a Symbol of its own. A Plan that is not `complete` is a probe: the
     compiler needed a rank or a value that it had no example of, so the Plan goes as far as to learn it, and then
@@ -224,6 +246,7 @@ class Plan:
     slots: tuple[Slot, ...]
     body: Block
     complete: bool = True
+    shared: Mapping[str, Shared] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -237,6 +260,7 @@ class Example:
     shapes: Mapping[str, tuple[int, ...] | None]
     values: Mapping[str, int] = field(default_factory=dict)
     kept: tuple[str, ...] = ()
+    shared: Mapping[str, Shared] = field(default_factory=dict)
 
 
 def instructions(block: Block) -> list[Instruction]:
