@@ -40,16 +40,15 @@ class Gauges:
         self._routes: dict[tuple[DType, str], Route] = {}
         self._rigs: Memo[tuple[Sized, tuple[Reduction, ...]], tuple[Gauged, ...]] = Memo(_RIGS_REMEMBERED)
         signature = library.signature
-        self.ends = {each.name for each in signature.inputs + signature.outputs}
-        self._hidden: dict[str, bool] = {}
+        self._ends = {each.name for each in signature.inputs + signature.optional_inputs + signature.outputs}
+        self._can_keep: dict[str, bool] = {}
 
-    def hidden(self, reductions: Collection[Reduction], routes: Collection[Route]) -> frozenset[str]:
-        """The tensors that the model has, but that a Plan must be compiled to store."""
+    def kept(self, reductions: Collection[Reduction]) -> frozenset[str]:
+        """The tensors for which a Plan that fuses them away can give place to one that does not."""
         for name, _ in reductions:
-            if name not in self._hidden:
-                stored = name in self.ends or all(name in route.tensors for route in routes if route.plan.complete)
-                self._hidden[name] = not stored and self._library.can_keep(name)
-        return frozenset([name for name, _ in reductions if self._hidden[name]])
+            if name not in self._can_keep:
+                self._can_keep[name] = name not in self._ends and self._library.can_keep(name)
+        return frozenset([name for name, _ in reductions if self._can_keep[name]])
 
     def rig(self, plan: Plan, leg: Leg, sized: Sized, reductions: tuple[Reduction, ...]) -> tuple[Gauged, ...]:
         """In the order of their launches. Inputs and outputs are read at the end of a run's last segment."""
@@ -65,7 +64,7 @@ class Gauges:
 
     def _sightings(self, plan: Plan, leg: Leg, sized: Sized, name: str) -> Iterator[tuple[int, Stored, Values]]:
         choices = sized.binding.choices
-        if name not in self.ends:
+        if name not in self._ends:
             for number, choice in enumerate(choices):
                 if name in choice.step.results:
                     yield number, choice.step.results[name], sized.values

@@ -39,7 +39,7 @@ class ProfiledRun(Run):
             begun = begin_entry(audience)
             if wanted := [reduction for phase in audience for reduction in phase.settings.reductions]:
                 self._reductions = tuple(sorted(set(wanted)))
-                self._kept = gauges_of(self._runtime).hidden(self._reductions, self._runtime.routes)
+                self._kept = gauges_of(self._runtime).kept(self._reductions)
             outputs = super().execute(feeds, names, destinations)
             entry = RunEntry(
                 *begun,

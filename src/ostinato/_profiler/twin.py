@@ -64,7 +64,7 @@ def _splice(arena: Arena, tap: Tap, after: tuple[int, ...], launches: list[Launc
     }
     memories[_only_slot(tap.plan.inputs)] = arena.memory(tap.location)
     for kernel, choice in zip(resident.kernels([choice.program for choice in choices]), choices):
-        buffers = tuple(memories[location] for location in choice.step.buffers if isinstance(location, int))
+        buffers = tuple(memories[each] if isinstance(each, int) else arena.memory(each) for each in choice.step.buffers)
         follows = tuple(first + number for number in choice.after) or after
         launches.append(Launch(kernel, choice.grid, buffers, follows, port.table))
     return port, memories[_only_slot(tap.plan.outputs)]

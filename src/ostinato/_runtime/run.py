@@ -126,27 +126,21 @@ class Run:
     def _call(self, call: HostCall, values: Values) -> Learned:
         arguments = self._gather(call.arguments, values)
         self._arena.settle()
-        learned: list[tuple[str, int]] = []
-        for operand, result in zip(call.results, self._compute(call, arguments)):
-            if operand.shape is not None:
-                if np.ndim(result) != len(operand.shape):
-                    raise RuntimeException(
-                        f"{call.origin.operator} node {call.origin.name!r} gave a tensor of rank {np.ndim(result)}, "
-                        f"where the model was compiled for rank {len(operand.shape)}."
-                    )
-                learned += [(dim.name, size) for dim, size in zip(operand.shape, result.shape) if type(dim) is Symbol]
+        results = self._compute(call, arguments)
+        learned = _sizes_found(call, results, values)
+        for operand, result in zip(call.results, results):
             if isinstance(operand, Held):
                 self._held[operand.name] = result
             else:
                 assert isinstance(operand.location, int)
                 array = np.asarray(result, operand.dtype.numpy)
                 self._arena.write(self._arena.reserve(operand.location, size_class(array.nbytes)[1]), array)
-        return tuple(learned)
+        return learned
 
     def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
         from ostinato._host import call as compute
 
-        return compute(call.function, arguments, call.attributes)
+        return compute(call.function, arguments, call.attributes, f"{call.origin.operator} node {call.origin.name!r}")
 
     def _gather(self, operands: Sequence[Operand | None], values: Values) -> list[Any]:
         """Values on the host. The device is waited for only if it has one of them."""
@@ -173,7 +167,7 @@ class Run:
             weight = self._runtime.library.weight(operand.location)
             return weight[: math.prod(shape) * operand.dtype.itemsize].view(operand.dtype.numpy).reshape(shape)
         feed = self._feeds.get(self._start.route.fed.get(operand.location, ""))
-        return feed.reshape(shape) if isinstance(feed, np.ndarray) else None
+        return feed.ravel()[: math.prod(shape)].reshape(shape) if isinstance(feed, np.ndarray) else None
 
     def _collect(self, leg: Leg, names: Sequence[str]) -> list[Any]:
         results = [self._send(leg, name, None) for name in names]
@@ -208,6 +202,20 @@ class Run:
         tensor.shape = shape
         self._arena.copy(memory, tensor.memory, tensor.nbytes)
         return tensor
+
+
+def _sizes_found(call: HostCall, results: Sequence[Any], values: Values) -> Learned:
+    """Kernels trust a result to have its operand's shape, so one that has not is an error."""
+    tensors = [(each.shape, np.shape(result)) for each, result in zip(call.results, results) if each.shape is not None]
+    learned = {dim.name: size for dims, found in tensors for dim, size in zip(dims, found) if type(dim) is Symbol}
+    known = {**values, **learned}
+    for dims, found in tensors:
+        if len(dims) != len(found) or any(evaluate(dim, known) != size for dim, size in zip(dims, found)):
+            raise RuntimeException(
+                f"{call.origin.operator} node {call.origin.name!r} gave a tensor of shape {list(found)}, "
+                f"where the model was compiled for {list(dims)}."
+            )
+    return tuple(learned.items())
 
 
 def _misfit(name: str, operand: Operand, shape: tuple[int, ...] | None, destination: Array | DeviceTensor) -> str:

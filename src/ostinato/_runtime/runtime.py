@@ -32,7 +32,7 @@ class Runtime:
         self.records = Records(max_records)
         self._resident = Resident(library, device)
         self._idle: dict[Route, list[Arena]] = {}
-        self.routes: tuple[Route, ...] = ()
+        self._routes: tuple[Route, ...] = ()
         self._starts: Memo[object, tuple[Start, ...]] = Memo(_SHAPES_REMEMBERED)
         self._runs = self._replays = 0
         self._first_number = seed * _SEED_STRIDE
@@ -44,9 +44,14 @@ class Runtime:
         """The feeds, checked, and a start on each Plan that takes their shapes."""
         # Taken before the routes are: `_add_routes` replaces it after them, so what is stale goes into a stale memo.
         memo = self._starts
-        key = _key(feeds)
-        if (starts := memo.get(key)) is not None:
-            return feeds, starts
+        try:
+            # All that checking looks at.
+            key = tuple([(name, x.shape, x.dtype, type(x) is np.ndarray or x.place) for name, x in feeds.items()])
+            return feeds, memo[key]
+        except KeyError:
+            pass
+        except (AttributeError, TypeError):
+            key = ()
         accepted = self.inputs.accept(feeds)
         shapes = self.inputs.shapes(accepted)
         by_shape = tuple(shapes.items())
@@ -57,13 +62,13 @@ class Runtime:
         return accepted, starts
 
     def starts(self, shapes: Shapes) -> tuple[Start, ...]:
-        return tuple([start for route in self.routes if (start := route.start(shapes))])
+        return tuple([start for route in self._routes if (start := route.start(shapes))])
 
     def compile(self, example: Example, reason: str) -> None:
         """The caller holds `compiling`, so that threads which meet the same new input compile it once."""
         plan = self.library.compile(example, reason)
         self._add_routes()
-        for route in self.routes:
+        for route in self._routes:
             if route.plan is plan and example.kept:
                 # A tensor that it was asked to store and does not is one that its runs never compute.
                 route.tensors |= set(example.kept)
@@ -101,18 +106,8 @@ class Runtime:
         }
 
     def _add_routes(self) -> None:
-        if added := [Route(plan) for plan in self.library.plans[len(self.routes) :]]:
+        if added := [Route(plan) for plan in self.library.plans[len(self._routes) :]]:
             self._idle.update({route: [] for route in added})
             # A probe never finishes a run, so it comes last.
-            self.routes = tuple(sorted((*self.routes, *added), key=lambda route: not route.plan.complete))
+            self._routes = tuple(sorted((*self._routes, *added), key=lambda route: not route.plan.complete))
             self._starts = Memo(_SHAPES_REMEMBERED)
-
-
-def _key(feeds: Mapping[str, Any]) -> tuple[object, ...] | None:
-    """All that checking looks at, or None if some feed is neither an array nor a device's tensor."""
-    try:
-        return tuple(
-            [(name, each.shape, each.dtype, type(each) is np.ndarray or each.place) for name, each in feeds.items()]
-        )
-    except AttributeError:
-        return None
