@@ -18,10 +18,10 @@ class Architecture:
 
 
 _ARCHITECTURES = {
-    "avx512": Architecture("x86_64", "x86-64-v4", Machine(64, 32, has_float16=True)),
-    "avx2": Architecture("x86_64", "x86-64-v3", Machine(32, 16, has_float16=True)),
+    "avx512": Architecture("x86_64", "x86-64-v4", Machine(64, 32, has_float16=True, has_byte_dot=True)),
+    "avx2": Architecture("x86_64", "x86-64-v3", Machine(32, 16, has_float16=True, has_byte_dot=True)),
     # Without fused multiply-add, products need registers of their own.
-    "sse2": Architecture("x86_64", "x86-64", Machine(16, 14)),
+    "sse2": Architecture("x86_64", "x86-64", Machine(16, 14, has_byte_dot=True)),
     "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True), "+neon"),
 }
 _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
@@ -29,10 +29,7 @@ _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "p
 
 def architecture_of(target: Target) -> Architecture:
     plain = _ARCHITECTURES[target.architecture]
-    if "vnni" not in target.features:
-        return plain
-    machine = dataclasses.replace(plain.machine, has_byte_dot=True)
-    return dataclasses.replace(plain, machine=machine, features="+avx512vnni")
+    return dataclasses.replace(plain, features="+avx512vnni") if "vnni" in target.features else plain
 
 
 def triple_of(target: Target) -> str:

@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from ostinato._codegen.cpu import costs
-from ostinato._codegen.cpu.contraction import accumulate
 from ostinato._codegen.cpu.emitter import Emitter, Running, read
 from ostinato._codegen.cpu.folds import folded, with_own_axes
 from ostinato._codegen.cpu.nests import Vector, shared, sweep, vector, vectors
 from ostinato._codegen.cpu.rowwise import lower_row, reduce_row
+from ostinato._codegen.cpu.tile import accumulate, tallest
 from ostinato._codegen.elementary import softmax_weight
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import equal, where
@@ -97,7 +97,7 @@ class _Queries:
         self.code, self.kernel, self.first, self.tile = code, kernel, first, tile
         self.lanes = code.machine.lanes()
         self.vectors = vectors(0, tile, self.lanes)
-        self.height = min((code.machine.registers - 1) // len(self.vectors) - 1, 8)
+        self.height = tallest(code.machine.registers, len(self.vectors))
         self.queries = code.local(_constant(kernel.depth) * tile, _FLOAT)
         self.scores = code.local((_BLOCK + self.height) * tile, _FLOAT)
         self.results = code.local((_constant(kernel.width) + self.height) * tile, _FLOAT)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ostinato._codegen.cpu.folds import outside_folds
 from ostinato._codegen.cpu.indices import Counter
 from ostinato._codegen.cpu.nests import vector
 from ostinato._ir.dim import Axis, Dim, bounds, evaluate, maximum, minimum, total
 from ostinato._ir.index import stride, volume
 from ostinato._ir.kernel import Fold, Read, Size, Store
 from ostinato._ir.scalar import Apply
-from ostinato._ir.term import Term, find, postorder, substitute, terms_in
+from ostinato._ir.term import find, substitute
 
 # Handing a part to another thread costs about a tenth of this.
 _PART_CYCLES = 4000
@@ -29,7 +30,7 @@ def usual(dim: Dim) -> int:
 def cycles(value: object, access: Callable[[Dim], int] = lambda offset: 1) -> Dim:
     """The cost of computing a term once. `access` prices a read or a store by its offset."""
     parts: list[Dim] = []
-    for term in postorder(terms_in(value), _outside_folds):
+    for term in outside_folds(value):
         if isinstance(term, Fold):
             parts.append(volume(term.axes) * (cycles(term.body, access) + 1))
         elif isinstance(term, Read | Store):
@@ -60,7 +61,3 @@ def parts(units: Dim, cost: Dim) -> Dim:
 def in_symbols(dim: Dim) -> Dim:
     """A size as the host knows it."""
     return substitute(dim, {size: size.value for size in find(dim, Size)})
-
-
-def _outside_folds(term: Term) -> tuple[Term, ...]:
-    return () if isinstance(term, Fold) else term.children

@@ -12,7 +12,7 @@ from ostinato._ir.dim import Axis, Dim
 from ostinato._ir.kernel import Axes, Fold, Read
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Apply, Expr, Holds, scalar
-from ostinato._ir.term import Term, find, substitute, transform
+from ostinato._ir.term import Term, find, postorder, substitute, terms_in, transform
 
 T = TypeVar("T")
 
@@ -31,6 +31,11 @@ def with_own_axes(value: T) -> T:
         return Fold.simplified(term.dtype, term.op, axes, body)
 
     return transform(value, rename)
+
+
+def outside_folds(value: object) -> list[Term]:
+    """The terms in a term or a tuple, without those that only its folds use."""
+    return postorder(terms_in(value), lambda term: () if isinstance(term, Fold) else term.children)
 
 
 def start(fold: Fold) -> Expr:

@@ -33,6 +33,7 @@ _INSTRUCTIONS = {
     Op.SHIFT_RIGHT: ("", "ashr", "lshr"),
 }
 _INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "rint"}
+_PAIRED_PRODUCTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 _C_FUNCTIONS = {op: op.name.lower() for op in (Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF)} | {Op.POWER: "pow"}
 
 
@@ -70,7 +71,8 @@ def constant(type: Type, bits: bytes) -> Operand:
 
 
 class OperatorPrinter:
-    def __init__(self) -> None:
+    def __init__(self, has_vnni: bool) -> None:
+        self.has_vnni = has_vnni
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.indent = "  "
@@ -139,9 +141,27 @@ class OperatorPrinter:
             case Code.MULTIPLY_ADD:
                 return self.call(type, f"llvm.fmuladd.{suffix(type)}", *operands)
             case Code.BYTE_DOT:
-                a, b, c = operands
-                return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", c, a, b)
+                return self._byte_dot(*operands)
         raise TypeError(f"{code.name} is no operator")
+
+    def _byte_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
+        """Without VNNI, even and odd bytes are widened apart: x86's older product of bytes saturates."""
+        type = total.type
+        if self.has_vnni:
+            return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
+        unsigned, signed = (
+            self._bitcast(a, Type(DType.uint16, 2 * type.lanes)),
+            self._bitcast(b, Type(DType.int16, 2 * type.lanes)),
+        )
+        eight = _number(signed.type, 8)
+        even = (
+            self._binary(Op.AND, unsigned, _number(signed.type, 255)),
+            self._binary(Op.SHIFT_RIGHT, self._binary(Op.SHIFT_LEFT, signed, eight), eight),
+        )
+        odd = self._binary(Op.SHIFT_RIGHT, unsigned, eight), self._binary(Op.SHIFT_RIGHT, signed, eight)
+        for pair in even, odd:
+            total = self._binary(Op.ADD, total, self.call(type, _PAIRED_PRODUCTS[type.lanes], *pair))
+        return total
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
         dtype = a.type.dtype

@@ -11,7 +11,7 @@ from ostinato._codegen.cpu import attention, contraction, pointwise, rowwise
 from ostinato._codegen.cpu.costs import in_symbols
 from ostinato._codegen.cpu.emitter import Emitter
 from ostinato._codegen.cpu.loops import Function, Machine
-from ostinato._codegen.cpu.panels import Panels
+from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
 from ostinato._codegen.generator import Implementation, Scratch
 from ostinato._ir.dim import Dim, bounds
@@ -35,6 +35,7 @@ class LoopGenerator:
 
     def implement(self, kernel: Kernel, name: str) -> Implementation:
         native = {Op.ROUND_FLOAT16} if self.machine.has_float16 else set()
+        kernel = rowwise.with_reciprocals(kernel) if isinstance(kernel, Rowwise) else kernel
         buffers, kernel = len(kernel.buffers), elementary.expand(kernel, elementary.EXPANSIONS.keys() - native)
         match kernel:
             case Contraction():
@@ -56,7 +57,7 @@ class LoopGenerator:
 
     def _contraction(self, kernel: Contraction, name: str, buffers: int) -> Implementation:
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
-        if source.constant and isinstance(panels.size, int):
+        if is_packed_ahead(kernel):
             tiled = partial(contraction.lower, kernel=kernel, panels=panels, packed=source)
             return Implementation(((self._variant(kernel, name, tiled),),), {source.position: panels.pack})
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:

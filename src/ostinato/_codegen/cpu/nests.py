@@ -30,6 +30,10 @@ class Vector(NamedTuple):
     def places(self) -> Dim:
         return self.start if self.lane is None else self.start + self.lane
 
+    @property
+    def width(self) -> int:
+        return 1 if self.lane is None else self.lane.width
+
 
 def vector(start: Dim, count: Dim, width: int) -> Vector:
     return Vector(start, Lane(count, "lane", width) if width > 1 else None)
