@@ -7,6 +7,8 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ostinato._errors import InvalidArgument, InvalidGraph
 from ostinato._host.registry import FUNCTIONS
 
@@ -19,7 +21,8 @@ def call(function: str, arguments: Sequence[Any], attributes: Mapping[str, objec
     if function not in FUNCTIONS:
         raise InvalidGraph(f"the compiled model calls {function!r}, which is unknown here. Compile it again.")
     try:
-        results = FUNCTIONS[function](*arguments, **attributes)
+        with np.errstate(all="ignore"):
+            results = FUNCTIONS[function](*arguments, **attributes)
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise InvalidArgument(f"{subject or function}: {error}") from error
     return list(results) if isinstance(results, tuple) else [results]

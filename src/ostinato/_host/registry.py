@@ -7,8 +7,13 @@ ValueError for one that it cannot take.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import numpy as np
+
+from ostinato._dtypes import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,3 +23,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 def hosted(function: Function) -> Function:
     FUNCTIONS[function.__name__] = function
     return function
+
+
+def counting(function: Callable[..., int]) -> Callable[..., Array]:
+    """For a function that gives a number. That goes back as the first size of an empty array, which binds a symbol."""
+
+    @functools.wraps(function)
+    def as_size(*arguments: Any) -> Array:
+        return np.empty((function(*arguments), 0), object)
+
+    return hosted(as_size)

@@ -19,3 +19,9 @@ def identity(*values: Any) -> tuple[Any, ...]:
 @hosted
 def strings(*, strings: Sequence[str], shape: Sequence[int]) -> Array:
     return np.array(strings, object).reshape(shape)
+
+
+@hosted
+def pick(places: Array, *pool: Array) -> Array:
+    blank = np.array(["" if pool[0].dtype == object else 0], pool[0].dtype)
+    return np.concatenate([blank, *map(np.ravel, pool)])[places.ravel()].reshape(places.shape)

@@ -8,16 +8,18 @@ from typing import TypeVar
 from ostinato._codegen.elementary import bfloat16_bits, float16_bits, from_float16_bits
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
-from ostinato._ir.known import ints_of
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, elementwise, full
-from ostinato._ops.common import element_type
+from ostinato._ops.common import element_type, widened
+from ostinato._ops.encodings import converted, decoded
+from ostinato._ops.hosting import host_tensor
 from ostinato._ops.registry import lowers
 
 T = TypeVar("T")
 
 
 @lowers("Identity")
+@lowers("Identity", on_host=True)
 def identity(x: T) -> T:
     return x
 
@@ -27,26 +29,25 @@ def dropout(x: Tensor, *, ratio: float = 0.5, opset: int) -> tuple[Tensor, Tenso
     return x, full(x.dtype if opset < 10 else DType.bool, x.shape, 1)
 
 
-@lowers("Dropout", since=12)
-def dropout_with_mode(
-    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
-) -> tuple[Tensor, Tensor]:
-    if training_mode is not None and any(ints_of(training_mode)):
-        raise Unsupported("training mode is not supported")
-    return x, full(DType.bool, x.shape, 1)
-
-
 @lowers("Cast")
+@lowers("Cast", on_host=True)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = element_type(to)
     if dtype is x.dtype:
         return x
-    if any(each.is_encoded or not each.is_numeric for each in (x.dtype, dtype)):
+    if dtype.is_numeric and x.dtype.is_numeric:
+        return converted(x, dtype, bool(saturate), round_mode)
+    if dtype is DType.string and x.dtype.is_numeric:
+        return host_tensor("format_numbers", [widened(decoded(x))], dtype, x.shape)
+    if x.dtype is not DType.string or not dtype.is_numeric:
         raise Unsupported(f"a cast from {x.dtype} to {dtype} is not supported")
-    return x.astype(dtype)
+    read = DType.int64 if dtype is DType.bool else DType.float32 if dtype.is_encoded else dtype.compute
+    numbers = host_tensor("parse_numbers", [x], read, x.shape, dtype=read.name)
+    return converted(numbers, dtype, bool(saturate), round_mode)
 
 
 @lowers("CastLike")
+@lowers("CastLike", on_host=True)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return cast(x, to=like.dtype.value, saturate=saturate, round_mode=round_mode)
 

@@ -38,6 +38,7 @@ def repeat(scope: Scope, count: Dim | None, carried: Sequence[Value], body: Body
     free: dict[tuple[int, int], Symbol] = {}
     while True:
         inner = scope.nested()
+        inner.counters += (counter,)
         kinds = [_freed(kind_of(value), position, free) for position, value in enumerate(carried)]
         parameters = [parameter(kind, f"{counter} carries {position}") for position, kind in enumerate(kinds)]
         try:
@@ -51,6 +52,8 @@ def repeat(scope: Scope, count: Dim | None, carried: Sequence[Value], body: Body
             break
         free |= {place: current().new_symbol() for place in sorted(changing)}
 
+    # A sequence that begins empty says more about its members after a round.
+    kinds = [kind if isinstance(kind, tuple) else kind_of(value) for kind, value in zip(kinds, round_.carried)]
     loop = _Builder(list(carried), parameters, list(round_.carried), kinds, {counter: (0, counter + 1)})
     for (position, axis), size in free.items():
         loop.variables[size] = _shape(carried[position])[axis], _shape(round_.carried[position])[axis]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.constraints import Constraints
+from ostinato._ir.dim import Symbol
 from ostinato._ir.graph import Graph, Handle, Kind, Provenance, is_held, kind_of
 from ostinato._ir.tensor import Map, Parameter, Value, constant
 from ostinato._ir.term import postorder
@@ -32,6 +33,8 @@ class Scope:
         self.captures: dict[Value, Value] = {}
         self.provenance: dict[Value, Provenance] = {}
         self.depth: int = outer.depth + 1 if outer else 0
+        # Of the rounds of the loops around this graph.
+        self.counters: tuple[Symbol, ...] = outer.counters if outer else ()
         # Of the node that is being lowered, here or around this graph.
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
 
