@@ -25,7 +25,9 @@ SENTENCES = [
 
 
 def tokenize(tokenizer, sentence):
-    ids = np.array([tokenizer.encode(sentence).ids], np.int64)
+    """Without the padding, since a new length compiles nothing."""
+    encoded = tokenizer.encode(sentence)
+    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]], np.int64)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
@@ -43,7 +45,6 @@ def milliseconds(session, feed):
 
 def main(query=QUERY, *sentences):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
     model, feed = hf_hub_download(REPOSITORY, "onnx/model.onnx"), tokenize(tokenizer, query)
 
     print("Loading the model. The first time, it is compiled.", flush=True)
