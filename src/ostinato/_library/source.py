@@ -13,6 +13,7 @@ from ostinato._library.context import Context, find_context, refuse_contexts
 from ostinato._library.fingerprints import Watched, digest, digested
 from ostinato._library.signature import fixed
 from ostinato._model.files import IN_MEMORY, Folder, naming, open_file
+from ostinato._model.foreign import foreign_kind
 from ostinato._model.model import Model
 from ostinato._plan.cache import Cache, key_of
 from ostinato._plan.container import Blobs, to_json
@@ -50,6 +51,9 @@ class ModelFiles:
     @cached_property
     def identity(self) -> str:
         """A key for all the contents. The cache remembers which files a model names, to save parsing it."""
+        if foreign_kind(self.data):
+            # To be refused now, and not after a long hash.
+            self.read()
         self._main = digested(self.file, self._cache) if self.file else None
         main = self._main.fingerprint if self._main else digest(self._bytes)
         key = key_of("locations", main)

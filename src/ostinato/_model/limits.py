@@ -12,7 +12,7 @@ MAX_RANK = 32
 MAX_AXIS = 2**31 - 1
 MAX_ELEMENTS = 2**40
 # A sparse tensor is made dense, so a few bytes in the file could ask for any amount of memory.
-MAX_SPARSE_ELEMENTS = 2**30
+MAX_SPARSE_ELEMENTS = 2**28
 
 
 def check_shape(what: str, shape: Sequence[int | str | None], most: int = MAX_ELEMENTS) -> None:
