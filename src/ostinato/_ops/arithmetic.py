@@ -12,7 +12,8 @@ from ostinato._ir.arithmetic import equal, floor, is_nan, not_equal, remainder, 
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import FALSE, Expr, scalar
 from ostinato._ir.tensor import Tensor, elementwise
-from ostinato._ops.common import in_tree, one_of, pointwise, real
+from ostinato._ops.casts import cast
+from ostinato._ops.common import common_type, in_tree, one_of, pointwise, real, require_kind
 from ostinato._ops.registry import lowers
 
 _UNARY = {"Neg": Op.NEGATE, "Abs": Op.ABS, "Not": Op.NOT, "BitwiseNot": Op.NOT}
@@ -46,8 +47,15 @@ _BINARY = {
 _VARIADIC = {"Sum": Op.ADD, "Min": Op.MIN, "Max": Op.MAX}
 
 
+def _checked(op: Op, *operands: Tensor) -> Tensor:
+    if op is not Op.EQUAL:
+        is_logic = op in (Op.AND, Op.OR, Op.XOR, Op.NOT)
+        require_kind(common_type(*operands), "bool" if is_logic else "float", "integer")
+    return Tensor.apply(op, *operands)
+
+
 def _unary(op: Op) -> Callable[..., Tensor]:
-    return lambda x: Tensor.apply(op, x)
+    return lambda x: _checked(op, x)
 
 
 def _real(op: Op) -> Callable[..., Tensor]:
@@ -55,7 +63,7 @@ def _real(op: Op) -> Callable[..., Tensor]:
 
 
 def _binary(op: Op) -> Callable[..., Tensor]:
-    return lambda a, b: Tensor.apply(op, a, b)
+    return lambda a, b: _checked(op, a, b)
 
 
 def _variadic(op: Op) -> Callable[..., Tensor]:
@@ -69,12 +77,12 @@ for _table, _lowering in ((_UNARY, _unary), (_REAL, _real), (_BINARY, _binary), 
 
 @lowers("Greater")
 def greater_than(a: Tensor, b: Tensor) -> Tensor:
-    return a > b
+    return _checked(Op.LESS, b, a)
 
 
 @lowers("GreaterOrEqual")
 def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
-    return a >= b
+    return _checked(Op.LESS_EQUAL, b, a)
 
 
 @lowers("Mean")
@@ -142,7 +150,7 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @lowers("IsNaN")
 def is_not_a_number(x: Tensor) -> Tensor:
-    return is_nan(x)
+    return is_nan(_decoded(x))
 
 
 @lowers("IsInf")
@@ -150,4 +158,8 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     def element(x: Expr) -> Expr:
         return (equal(x, -math.inf) if detect_negative else FALSE) | (equal(x, math.inf) if detect_positive else FALSE)
 
-    return elementwise(DType.bool, element, x)
+    return elementwise(DType.bool, element, _decoded(x))
+
+
+def _decoded(x: Tensor) -> Tensor:
+    return cast(x, to=DType.float32.value) if x.dtype.is_encoded else x

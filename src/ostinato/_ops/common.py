@@ -22,6 +22,7 @@ def pointwise(formula: Callable[..., Expr]) -> Callable[..., Tensor]:
     @functools.wraps(formula)
     def lowering(*inputs: Tensor | None, **attributes: Any) -> Tensor:
         dtype = common_type(*inputs)
+        require_kind(dtype, "float", "integer")
 
         def element(*operands: Expr | None) -> Expr:
             result = formula(*operands, **attributes)
@@ -52,6 +53,13 @@ def common_type(*tensors: Tensor | None) -> DType:
     if len(dtypes) != 1:
         raise InvalidGraph(f"its inputs must have one type, but have {[str(dtype) for dtype in dtypes]}")
     return dtypes[0]
+
+
+def require_kind(dtype: DType, *kinds: str) -> None:
+    """The kinds are "float", "integer" and "bool". A type that kernels see only as bits is none of them."""
+    kind = "float" if dtype.is_float else "integer" if dtype.is_integer else "bool"
+    if dtype.is_encoded or kind not in kinds:
+        raise InvalidGraph(f"it cannot compute with {dtype}. Cast its inputs to a plain {' or '.join(kinds)} type.")
 
 
 def element_type(number: int) -> DType:

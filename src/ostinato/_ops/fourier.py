@@ -8,7 +8,7 @@ import numpy as np
 
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.arithmetic import cos, greater, remainder, sin, where
+from ostinato._ir.arithmetic import cos, remainder, sin, where
 from ostinato._ir.constraints import fix, require
 from ostinato._ir.dim import MAX_SIZE, Dim, Shape, at_most, bounds, less_than, minimum, same
 from ostinato._ir.known import dim_of, floats_of
@@ -179,6 +179,6 @@ def mel_weight_matrix(
     def element(place: Dim, band: Dim) -> Expr:
         left, centre, right = (corners[band + k] - place for k in range(3))
         height = where(centre > 0, left / (left - centre), where(centre < 0, right / (right - centre), 1))
-        return greater(height, 0)
+        return where((left > 0) | (right < 0), 0, height)
 
     return tabulate(DType.float32, (size // 2 + 1, count), element).stored_as(element_type(output_datatype))

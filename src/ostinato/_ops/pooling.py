@@ -85,6 +85,10 @@ def average_pool(
     sums = _pool(Op.ADD, x, window)
 
     def count(slide: Slide, stop: Dim) -> Dim:
+        # To ONNX, what ceil_mode lets hang over the end is padding too. To PyTorch it is not, and its exports
+        # rely on that, but they are never dilated.
+        if count_include_pad and slide.dilation > 1:
+            return slide.taps
         ends = (-slide.before, slide.size + slide.after) if count_include_pad else (0, slide.size)
         return maximum(slide.taps_between(stop, *ends), 1)
 

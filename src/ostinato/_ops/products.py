@@ -10,7 +10,7 @@ from ostinato._ir.operators import Op
 from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.tensor import Tensor, fold, full, tabulate
-from ostinato._ops.common import common_type, require_shape, shape_of, widened
+from ostinato._ops.common import common_type, moved_axis, require_shape, shape_of, widened
 from ostinato._ops.gather import gather, looked_up
 from ostinato._ops.reductions import arg_max
 from ostinato._ops.registry import lowers
@@ -39,9 +39,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    shape_of(a, 2, "A")
     shape_of(b, 2, "B")
-    y = alpha * matrix_product(a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b)
+    y = alpha * matrix_product(
+        moved_axis(a, -1, -2) if transA and a.rank > 1 else a, moved_axis(b, 1, 0) if transB else b
+    )
     return y if c is None or beta == 0 else y + (beta * c).broadcast_to(y.shape)
 
 

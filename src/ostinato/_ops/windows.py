@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ostinato._ir.constraints import require
+from ostinato._ir.constraints import decide, require
 from ostinato._ir.dim import Dim, Shape, ceil_divide, maximum, minimum
 from ostinato._ir.scalar import Mask, inside_of
 from ostinato._ops.common import counted, one_of, positive
@@ -57,19 +57,19 @@ def slides(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: int | None = None,
 ) -> list[Slide]:
-    """One for each spatial axis, from the attributes as ONNX has them."""
+    """One for each spatial axis, from the attributes as ONNX has them. Only a pool has a `ceil_mode`."""
     result = []
     for slide in padded_slides(sizes, kernel, strides, dilations, pads, auto_pad):
         if auto_pad.startswith("SAME"):
             needed = (ceil_divide(slide.size, slide.stride) - 1) * slide.stride + slide.reach - slide.size
             slide = with_padding(slide, maximum(needed, 0), auto_pad)
-        elif ceil_mode:
-            slide = replace(slide, rounds_up=True)
         padded = slide.before + slide.size + slide.after
-        require(slide.stops - 1, "a window of ", slide.reach, " does not fit an axis whose padded size is ", padded)
-        result.append(slide)
+        fits = padded - slide.reach if ceil_mode is None else replace(slide, rounds_up=True).stops - 1
+        require(fits, "a window of ", slide.reach, " does not fit an axis whose padded size is ", padded)
+        # onnxruntime rounds toward zero, so it also pools an axis that is a little shorter than the window.
+        result.append(replace(slide, rounds_up=bool(ceil_mode) or not decide(padded - slide.reach, usually=True)))
     return result
 
 
