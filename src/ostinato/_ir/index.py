@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TypeVar
 
 from ostinato._ir.dim import Axis, Dim, Shape, Symbol, product, terms, total
@@ -59,6 +61,21 @@ def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
         index.append(upto - outer * size)
         outer = upto
     return tuple(index)
+
+
+def reindex(index: Shape, shape: Shape, source: Shape) -> Shape:
+    """The index in `source` of the element that has `index` in `shape`, both in row-major order.
+
+    Runs of axes whose sizes multiply to the same are taken one by one, so that the others stay out of the divisions.
+    """
+    ends = {size: end for end, size in enumerate(accumulate(source, operator.mul), 1)}
+    result: Shape = ()
+    start = 0
+    for end, size in enumerate(accumulate(shape, operator.mul), 1):
+        if size != 0 and ends.get(size, 0) > len(result):
+            result += unravel(ravel(index[start:end], shape[start:end]), source[len(result) : ends[size]])
+            start = end
+    return result + unravel(ravel(index[start:], shape[start:]), source[len(result) :])
 
 
 def stride(offset: Dim, axis: Axis) -> Dim | None:

@@ -21,7 +21,7 @@ from ostinato._ir.arithmetic import Arithmetic
 from ostinato._ir.constraints import broadcast_size, decide_same, require_same
 from ostinato._ir.dim import Dim, Shape, product, same
 from ostinato._ir.folding import as_dim
-from ostinato._ir.index import at, axes_of, ravel, symbols, unravel
+from ostinato._ir.index import at, axes_of, ravel, reindex, symbols
 from ostinato._ir.operators import COMPARISONS, Op, identity, widen
 from ostinato._ir.scalar import (
     Access,
@@ -144,7 +144,7 @@ class Tensor(Value, Arithmetic):
     def reshape(self, shape: Iterable[Dim]) -> Tensor:
         """The caller sees to it that the sizes are equal."""
         shape = tuple(shape)
-        return tabulate(self.dtype, shape, lambda *index: self[unravel(ravel(index, shape), self.shape)])
+        return tabulate(self.dtype, shape, lambda *index: self[reindex(index, shape, self.shape)])
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         shape = [self.shape[axis] for axis in order]

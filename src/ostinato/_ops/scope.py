@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.constraints import Constraints
 from ostinato._ir.dim import Symbol
 from ostinato._ir.graph import Graph, Handle, Kind, Provenance, is_held, kind_of
-from ostinato._ir.tensor import Map, Parameter, Value, constant
+from ostinato._ir.tensor import Literal, Map, Parameter, Value, constant
 from ostinato._ir.term import postorder
 from ostinato._model import model
 from ostinato._ops.registry import LOWERINGS, Lowering, find_lowering
-from ostinato._plan.plan import Origin
+from ostinato._plan.plan import RUN_NUMBER, Origin
 
 V = TypeVar("V", bound=Value)
 
 # Many nodes may give one value, as constants and shapes do. A view remembers as many of the nodes under it.
 _MAX_NAMES = 8
+_MAX_KEY_SIZE = 16
 
 
 class Scope:
@@ -32,6 +35,7 @@ class Scope:
         self.values: dict[str, Value] = {}
         self.captures: dict[Value, Value] = {}
         self.provenance: dict[Value, Provenance] = {}
+        self._literals: dict[Hashable, list[Value]] = {}
         self.depth: int = outer.depth + 1 if outer else 0
         # Of the rounds of the loops around this graph.
         self.counters: tuple[Symbol, ...] = outer.counters if outer else ()
@@ -97,10 +101,9 @@ class Scope:
             *(origin for view in views if view for origin in view.origins[:_MAX_NAMES]),
         )
         try:
-            returned = self._call(self._lowering(node, any(map(is_held, present))), node, inputs)
+            results = self._results(node, inputs)
         finally:
             self._trace([source.value for source in list(constraints.sources.values())[sources:]], origins, conditions)
-        results = [returned] if isinstance(returned, Value) else list(returned)
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"it has {len(node.outputs)} outputs, but only {len(results)} are supported")
         named = {name: result for name, result in zip(node.outputs, results) if name}
@@ -109,6 +112,18 @@ class Scope:
         for name, result in named.items():
             known = self.provenance[result]
             self.provenance[result] = replace(known, names=(*known.names, name)[:_MAX_NAMES])
+
+    def _results(self, node: model.Node, inputs: list[Value | None]) -> list[Value]:
+        """Exporters repeat their shape arithmetic in every layer, so what a node makes of literals is remembered."""
+        key = _literal_key(node, inputs)
+        if key in self._literals:
+            return self._literals[key]
+        on_host = any(value is not None and is_held(value) for value in inputs)
+        returned = self._call(self._lowering(node, on_host), node, inputs)
+        results = [returned] if isinstance(returned, Value) else list(returned)
+        if key and all(isinstance(result, Literal) and RUN_NUMBER not in result.symbols for result in results):
+            self._literals[key] = results
+        return results
 
     def _lowering(self, node: model.Node, on_host: bool) -> Lowering:
         if node.domain not in self.opsets:
@@ -180,6 +195,20 @@ def check_known(node: model.Node) -> None:
     if (node.domain, node.operator) not in LOWERINGS:
         domain = f" of domain {node.domain!r}" if node.domain else ""
         raise InvalidGraph(f"the operator {node.operator!r}{domain} is unknown or not supported")
+
+
+def _literal_key(node: model.Node, inputs: Sequence[Value | None]) -> Hashable:
+    """What tells a node of literals and small attributes from another. For any other node it is None."""
+    attributes: list[Hashable] = []
+    for name, value in node.attributes.items():
+        if isinstance(value, np.ndarray) and value.size <= _MAX_KEY_SIZE and value.dtype != object:
+            attributes.append((name, value.dtype, value.shape, value.tobytes()))
+        elif all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else (value,))):
+            attributes.append((name, repr(value)))
+        else:
+            return None
+    is_literal = all(value is None or isinstance(value, Literal) for value in inputs)
+    return (node.domain, node.operator, len(node.outputs), *attributes, *inputs) if is_literal else None
 
 
 def _origin(node: model.Node) -> Origin:

@@ -35,9 +35,9 @@ def recognise_attention(value: Value) -> Value:
         product = load.tensor
         if isinstance(product, MatMul) and _is_product_for(load, row, key) and _fits(product, value):
             outer, depth = load.index[:-2], product.left.shape[-1]
-            query = _rebatched(product.left, outer, (*weights.shape[:-1], depth))
-            keys = _rebatched(product.right, outer, (*weights.shape[:-2], depth, weights.shape[-1]))
-            score = substitute(logits, {load: Accumulator(DType.float32)})
+            query, first = _unscaled(_rebatched(product.left, outer, (*weights.shape[:-1], depth)))
+            keys, second = _unscaled(_rebatched(product.right, outer, (*weights.shape[:-2], depth, weights.shape[-1])))
+            score = substitute(logits, {load: Accumulator(DType.float32) * (first * second)})
             return Attention(value.dtype, value.shape, query, keys, value.right, score, drops_nan)
     return value
 
@@ -112,6 +112,17 @@ def _fits(first: MatMul, second: MatMul) -> bool:
     widths = first.left.shape[-1], second.shape[-1]
     one_type = first.left.dtype is first.right.dtype is second.right.dtype
     return one_type and all(isinstance(width, int) and 0 < width <= _MAX_WIDTH for width in widths)
+
+
+def _unscaled(operand: Tensor) -> tuple[Tensor, float]:
+    """Takes a constant factor out of an operand. Left in, it would have a whole cache of keys copied on each run."""
+    element = operand[operand.axes]
+    if isinstance(element, Load) and isinstance(element.tensor, Map):
+        match at(element.tensor.body, element.tensor.axes, element.index):
+            case Apply(_, Op.MULTIPLY, (Load() as plain, Const() as factor) | (Const() as factor, Load() as plain)):
+                if plain.tensor.dtype is operand.dtype:
+                    return tabulate(operand.dtype, operand.shape, lambda *_: plain), factor.value
+    return operand, 1.0
 
 
 def _rebatched(operand: Tensor, outer: Shape, shape: Shape) -> Tensor:

@@ -15,6 +15,7 @@ from ostinato._ir.dim import Shape
 from ostinato._ir.graph import Graph
 from ostinato._ir.index import at, extents, loops, volume
 from ostinato._ir.kernel import Axes
+from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Attention, Convolution, MatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
@@ -26,8 +27,11 @@ from ostinato._passes.loops import invert
 _MAX_DEPTH = 120
 # How many operations on indices alone are repeated at every use rather than stored.
 _FREE_OPERATIONS = 8
-# How many operations are repeated to save one launch.
+# In simple operations: a launch, storing an element and loading it again, and a function such as exp.
 _LAUNCH_COST = 1 << 12
+_STORE_COST = 2
+_FUNCTION_COST = 16
+_FUNCTIONS = frozenset({Op.DIVIDE, Op.REMAINDER, Op.SQRT, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POWER})
 
 
 @dataclass(eq=False)
@@ -84,6 +88,7 @@ class _Grouping:
     def __init__(self, values: list[Value], stored: set[Value]) -> None:
         self.stored = set(stored)
         self.uses: dict[Value, dict[_Use, None]] = defaultdict(dict)
+        self.free = _free(values)
         self.statistics = _statistics(values)
         groups = [group for value in reversed(values) if (group := self._place(value))]
         self.groups = {group.root: group for group in reversed(groups)}
@@ -106,7 +111,7 @@ class _Grouping:
             self.uses[load.tensor][_Use(group, load.index, masked or bool(load.mask))] = None
 
     def _is_inlined(self, value: Value, uses: list[_Use]) -> bool:
-        if not uses or (isinstance(value, Map) and _is_free(value)):
+        if not uses or value in self.free:
             return isinstance(value, Map | Reduce)
         if len(uses) > 1 or not isinstance(value, Map | Reduce):
             return False
@@ -115,8 +120,10 @@ class _Grouping:
         if isinstance(value, Reduce):
             use.group.columns = columns or use.group.columns
             return bool(columns)
-        repeats = typical(volume(use.group.domain)) - typical(value.size)
-        return bool(columns) or repeats * _operations(value) <= (0 if value.is_constant else _LAUNCH_COST)
+        size = typical(value.size)
+        saved = _LAUNCH_COST + (_STORE_COST * size if isinstance(use.group.root, Map) else 0)
+        repeated = (typical(volume(use.group.domain)) - size) * _operations(value)
+        return bool(columns) or repeated <= (0 if value.is_constant else saved)
 
     def _columns(self, value: Value, use: _Use) -> Axes:
         """The axes along which a use repeats a row's statistic, if they are the ones that it was taken over."""
@@ -145,13 +152,21 @@ def expand(value: Map | Reduce, index: Shape, columns: Axes) -> Expr:
     return at(value.body, (*value.axes, *window), (*index, *columns[: len(window)]))
 
 
-def _is_free(value: Map) -> bool:
-    """Whether it costs no more than reading it would: a view, a lookup, or a little arithmetic on the index."""
-    return isinstance(value.body, Load) or (not value.operands and _operations(value) <= _FREE_OPERATIONS)
+def _free(values: Iterable[Value]) -> set[Value]:
+    """The maps that cost no more than reading them would: views, lookups, and a little arithmetic on the index."""
+    free: set[Value] = set()
+    on_index: dict[Value, int] = {}
+    for value in values:
+        if isinstance(value, Map):
+            cost = _operations(value) + sum(on_index.get(operand, _FREE_OPERATIONS + 1) for operand in value.operands)
+            on_index[value] = min(cost, _FREE_OPERATIONS + 1)
+            if isinstance(value.body, Load) or cost <= _FREE_OPERATIONS:
+                free.add(value)
+    return free
 
 
 def _operations(value: Map) -> int:
-    return len(find(value.body, Apply))
+    return sum(_FUNCTION_COST if term.op in _FUNCTIONS else 1 for term in find(value.body, Apply))
 
 
 def _statistics(values: Iterable[Value]) -> dict[Value, Shape]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.graph import Attributes, Graph, HostCall, is_held
 from ostinato._ir.primitives import Concatenation
-from ostinato._ir.tensor import Constant, Map, Reduce, Tensor, Value
+from ostinato._ir.tensor import Constant, Map, Tensor, Value
 from ostinato._passes.attention import recognise_attention
 
 
@@ -22,28 +20,25 @@ def make_strings_on_host(value: Value) -> Value:
     return value
 
 
-def spell_out_concatenation(value: Value, stored: bool) -> Value:
-    """A concatenation stays one if it has to be stored and its parts' kernels can do that, or all but one of them."""
+def spell_out_concatenation(value: Value, is_stored: bool) -> Value:
+    """A concatenation stays one if it has to be stored, and at most one of its parts has to be copied there."""
     if not isinstance(value, Concatenation):
         return value
-    uncomputed = [
-        part
-        for part in value.parts
-        if not part.operands or (isinstance(part, Map) and part.is_view and not part.operands[0].operands)
-    ]
-    return value if stored and len(uncomputed) <= 1 else value.decomposed()
+    written = {part for part in value.parts if part.operands and not _is_view(part)}
+    written |= {part for part in value.parts if _is_view(part) and part.operands[0].operands}
+    return value if is_stored and len(value.parts) - len(written) <= 1 else value.decomposed()
 
 
 def simplify(graph: Graph) -> Graph:
     """Goes over the graph once, operands first."""
-    users = Counter(operand for value in graph.values for operand in value.operands)
-    fusing = (
-        value for value in graph.values if isinstance(value, Map | Reduce) and not getattr(value, "is_view", False)
-    )
-    fusible = {operand for value in fusing for operand in value.operands if users[operand] == 1} - {*graph.results}
+    operands = (value.operands if _is_view(value) else value.whole_operands for value in graph.values)
+    stored = set(graph.results).union(*operands)
 
     def apply_rules(value: Value, original: Value) -> Value:
-        value = spell_out_concatenation(value, original not in fusible)
-        return recognise_attention(make_strings_on_host(value))
+        return recognise_attention(make_strings_on_host(spell_out_concatenation(value, original in stored)))
 
     return graph.rewritten(apply_rules)
+
+
+def _is_view(value: Value) -> bool:
+    return isinstance(value, Map) and value.is_view
