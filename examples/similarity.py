@@ -25,9 +25,7 @@ SENTENCES = [
 
 
 def tokenize(tokenizer, sentence):
-    """Without the padding, since a new length compiles nothing."""
-    encoded = tokenizer.encode(sentence)
-    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]], np.int64)
+    ids = np.array([tokenizer.encode(sentence).ids], np.int64)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
@@ -45,6 +43,8 @@ def milliseconds(session, feed):
 
 def main(query=QUERY, *sentences):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    # A new length compiles nothing, so there is no need to pad.
+    tokenizer.no_padding()
     model, feed = hf_hub_download(REPOSITORY, "onnx/model.onnx"), tokenize(tokenizer, query)
 
     print("Loading the model. The first time, it is compiled.", flush=True)
