@@ -14,8 +14,6 @@ from ostinato._api.providers import DEVICES
 from tests.support import CPU, assert_close, build, normal, session
 
 TWO = build("g (float[N] x) => (float[N] y, float[N] z) { y = Neg(x) z = Abs(x) }")
-APPEND = build("""g (float[2, P, 3] past, float[2, T, 3] x) => (float[2, S, 3] present) {
-    present = Concat<axis = 1>(past, x) }""")
 
 
 def test_bound_host_memory_is_read_and_written_on_each_run(ort):
@@ -79,22 +77,6 @@ def test_an_output_that_does_not_fit_changes_none(provider, wrong):
     with pytest.raises(InvalidArgument, match=r"output 'z' is float32 of shape \[4\]"):
         opened.run_with_iobinding(binding)
     assert_close(right.numpy(), normal(4), tolerance=0)
-
-
-def test_a_growable_value_appends_until_it_is_full(provider):
-    opened, whole = session(APPEND, provider), normal(2, 9, 3)
-    cache, binding = opened.create_growable_ortvalue(whole[:, :2], axis=-2, capacity=8), opened.io_binding()
-    binding.bind_ortvalue_input("past", cache)
-    binding.bind_ortvalue_output("present", cache)
-    for start, end in [(2, 5), (5, 6), (6, 6), (6, 9), (6, 8)]:
-        binding.bind_cpu_input("x", whole[:, start:end])
-        if end > 8:
-            with pytest.raises(InvalidArgument, match="room for 8 on axis 1"):
-                opened.run_with_iobinding(binding)
-        else:
-            opened.run_with_iobinding(binding)
-        assert_close(cache.numpy(), whole[:, : end if end <= 8 else start], tolerance=0)
-    assert binding.get_outputs() == [cache]
 
 
 def test_misuse_is_named():

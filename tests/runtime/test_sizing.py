@@ -6,7 +6,7 @@ from ostinato import InvalidArgument
 from ostinato._ir.dim import Symbol, ceil_divide, evaluate, maximum, minimum
 from ostinato._plan.plan import Program, Segment, Step, Variant
 from ostinato._runtime.formula import formula
-from ostinato._runtime.shared import Memo
+from ostinato._runtime.memo import Memo
 from ostinato._runtime.sizing import Stage, size_class
 
 N, M = Symbol("n"), Symbol("m")

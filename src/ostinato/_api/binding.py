@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,21 @@ from ostinato._api.value import OrtValue, content, place_named, synchronize, ten
 from ostinato._errors import InvalidArgument
 from ostinato._runtime.feeds import check_place
 from ostinato._runtime.run import Destination
+from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.sharing import Sharing
 from ostinato._runtime.tensor import DeviceTensor, Place, on_host
 
 if TYPE_CHECKING:
     from ostinato._api.session import InferenceSession
+
+
+class _Arrangement(NamedTuple):
+    """The tensors that are updated in place, and the names of the other inputs and outputs."""
+
+    runtime: Runtime
+    sharing: Sharing | None
+    inputs: list[str]
+    outputs: list[str]
 
 
 class IOBinding:
@@ -25,10 +36,11 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._destinations: dict[str, Destination] = {}
         self._outputs: dict[str, OrtValue] = {}
+        self._arrangement: _Arrangement | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._session._runtime.inputs.check_name(name)
-        self._inputs[name] = content(arr_on_cpu)
+        self._rebind(self._inputs, name, content(arr_on_cpu))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -73,10 +85,12 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._arrangement = None
 
     def clear_binding_outputs(self) -> None:
         self._destinations.clear()
         self._outputs.clear()
+        self._arrangement = None
 
     def synchronize_inputs(self) -> None:
         synchronize(self._session._runtime.place)
@@ -86,13 +100,46 @@ class IOBinding:
 
     def _bind_destination(self, name: str, destination: Destination) -> None:
         self._session._check_output_names([name])
+        self._check_destination(name, destination)
+        self._rebind(self._destinations, name, destination)
+        self._outputs[name] = OrtValue(None)
+
+    def _check_destination(self, name: str, destination: Destination) -> None:
         place = destination.place if isinstance(destination, DeviceTensor) else destination
         if isinstance(place, Place):
             check_place(f"output {name!r}", place, self._session._runtime.place)
-        self._destinations[name] = destination
-        self._outputs[name] = OrtValue(None)
 
-    def _receive(self, results: Sequence[Any]) -> None:
-        for name, result in zip(self._destinations, results):
+    def _rebind(self, bindings: dict[str, Any], name: str, value: Any) -> None:
+        """Only a new name, or a change of a device's tensor, can change what is updated in place."""
+        if name not in bindings or (
+            bindings[name] is not value and DeviceTensor in (type(bindings[name]), type(value))
+        ):
+            self._arrangement = None
+        bindings[name] = value
+
+    def _arranged(self) -> tuple[dict[str, Any], dict[str, Destination], Sharing | None]:
+        """The feeds and the destinations, less the tensors that are shared between them, and those."""
+        runtime = self._session._runtime
+        if self._arrangement is None or self._arrangement.runtime is not runtime:
+            self._arrangement = self._arrange(runtime)
+        _, sharing, inputs, outputs = self._arrangement
+        return (
+            {name: self._inputs[name] for name in inputs},
+            {name: self._destinations[name] for name in outputs},
+            sharing,
+        )
+
+    def _arrange(self, runtime: Runtime) -> _Arrangement:
+        if not self._destinations:
+            raise InvalidArgument("the IOBinding has no output. Bind one with bind_output(name).")
+        for name, destination in self._destinations.items():
+            self._check_destination(name, destination)
+        sharing = runtime.loans.share(self._inputs, self._destinations)
+        inputs = [name for name in self._inputs if not sharing or name not in sharing.tensors]
+        outputs = [name for name in self._destinations if not sharing or name not in sharing.outputs]
+        return _Arrangement(runtime, sharing, inputs, outputs)
+
+    def _receive(self, results: Mapping[str, Any]) -> None:
+        for name, result in results.items():
             if result is not self._outputs[name]._content:
                 self._outputs[name] = OrtValue(result)

@@ -23,7 +23,7 @@ from ostinato._api.providers import PROVIDERS, requests_from
 from ostinato._api.value import OrtValue, content, numeric_type
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
-from ostinato._runtime.run import Destination, Run
+from ostinato._runtime.run import Run
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.tensor import resized
 
@@ -80,9 +80,9 @@ class InferenceSession:
             raise InvalidArgument(
                 "the IOBinding belongs to another session. Make one with this session's io_binding()."
             )
-        if not (bound := iobinding._destinations):
-            raise InvalidArgument("the IOBinding has no output. Bind one with bind_output(name).")
-        iobinding._receive(self._execute(list(bound), iobinding._inputs, run_options, list(bound.values())))
+        feeds, destinations, sharing = iobinding._arranged()
+        outputs = self._new_run(run_options).execute(feeds, list(destinations), list(destinations.values()), sharing)
+        iobinding._receive(dict(zip(destinations, outputs)))
 
     def run_async(
         self,
@@ -201,24 +201,19 @@ class InferenceSession:
             profile.mark_opened()
             weakref.finalize(self, profile.write_if_open)
 
-    def _execute(
-        self,
-        names: Sequence[str] | None,
-        feeds: Mapping[str, Any],
-        options: RunOptions | None,
-        destinations: Sequence[Destination] | None = None,
-    ) -> list[Any]:
+    def _execute(self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
         if names:
             self._check_output_names(names)
         if OrtValue in map(type, feeds.values()):
             feeds = {name: content(value) for name, value in feeds.items()}
-        graph_id = 0 if options is None else _graph_id(options._entries.get("gpu_graph_id", "0"))
-        graph_id = graph_id if self._captures else -1
+        return self._new_run(options).execute(feeds, names or self._output_names)
+
+    def _new_run(self, options: RunOptions | None) -> Run:
+        asked = 0 if options is None else _graph_id(options._entries.get("gpu_graph_id", "0"))
+        graph_id = asked if self._captures else -1
         if _profiler.is_on or self._profile:
-            run: Run = _profiled_run()(self._runtime, graph_id, options, self._profile)
-        else:
-            run = Run(self._runtime, graph_id, options)
-        return run.execute(feeds, names or self._output_names, destinations)
+            return _profiled_run()(self._runtime, graph_id, options, self._profile)
+        return Run(self._runtime, graph_id, options)
 
     def _check_output_names(self, names: Sequence[str]) -> None:
         if isinstance(names, str):

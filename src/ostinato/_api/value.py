@@ -65,6 +65,8 @@ class OrtValue:
     def __dlpack__(self, *, stream: object = None, **_: object) -> object:
         """A run or a copy is complete when it returns, so the consumer's stream has nothing to wait for."""
         tensor = self._tensor
+        if isinstance(tensor, DeviceTensor) and not tensor.is_dense:
+            raise InvalidArgument("a growable tensor has gaps until it is full. Copy it with numpy().")
         array = dlpack.view(self.data_ptr(), tensor.shape, numeric_type(tensor.dtype), tensor)
         return dlpack.export(array, self.device_name(), self.__dlpack_device__()[1])
 
@@ -193,7 +195,7 @@ def _shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _wrap(place: Place, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> DeviceTensor:
     memory = _addressable(place).wrap(address, math.prod(shape) * dtype.itemsize, owner)
-    return DeviceTensor(place, memory, shape, dtype)
+    return DeviceTensor(place, memory, shape, dtype, is_aligned=address % 16 == 0)
 
 
 def _addressable(place: Place) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
 
 from ostinato._dtypes import DType
@@ -15,9 +15,9 @@ from ostinato._plan.plan import Operand, Plan, Stored
 from ostinato._profiler.entries import Reduction
 from ostinato._profiler.twin import Tap
 from ostinato._runtime.formula import Values
+from ostinato._runtime.memo import Memo
 from ostinato._runtime.route import Leg, Route
 from ostinato._runtime.runtime import Runtime
-from ostinato._runtime.shared import Memo
 from ostinato._runtime.sizing import Sized
 
 _RIGS_REMEMBERED = 1024
@@ -66,10 +66,13 @@ class Gauges:
         choices = sized.binding.choices
         if name not in self._ends:
             for number, choice in enumerate(choices):
-                if name in choice.step.results:
-                    yield number, choice.step.results[name], sized.values
-        elif leg.stop is None and sized is leg.segments[-1] and isinstance(end := end_named(plan, name), Stored):
-            yield len(choices) - 1, end, leg.values
+                result = choice.step.results.get(name)
+                if can_be_tapped(result, plan):
+                    yield number, result, sized.values
+        elif leg.stop is None and sized is leg.segments[-1]:
+            end = end_named(plan, name)
+            if can_be_tapped(end, plan):
+                yield len(choices) - 1, end, leg.values
 
     def _gauge(self, reduction: Reduction, after: int, stored: Stored, values: Values) -> Gauged | None:
         elements = math.prod(evaluate(size, values) for size in stored.shape)
@@ -83,6 +86,13 @@ class Gauges:
         (result,) = route.plan.outputs.values()
         assert isinstance(result, Stored)
         return Gauged(Tap(reduction, stored.location, after, route.plan, sized.binding), sized, elements, result.dtype)
+
+
+def can_be_tapped(operand: Operand | None, plan: Plan) -> TypeGuard[Stored]:
+    """A gauge reads dense memory, and a shared tensor may have gaps."""
+    if not isinstance(operand, Stored):
+        return False
+    return isinstance(operand.location, str) or plan.slots[operand.location].role != "shared"
 
 
 def end_named(plan: Plan, name: str) -> Operand | None:

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ostinato._plan.plan import HostCall, Stored
+from ostinato._plan.plan import HostCall
 from ostinato._profiler.entries import Called, Launched, Reading, Reduction, RunEntry
-from ostinato._profiler.gauges import Gauged, end_named, gauges_of
+from ostinato._profiler.gauges import Gauged, can_be_tapped, end_named, gauges_of
 from ostinato._profiler.profiles import Profile, begin_entry, registry
 from ostinato._profiler.twin import Twin, make_twin
 from ostinato._runtime.route import Leg
 from ostinato._runtime.run import Control, Destination, Run
 from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.sharing import Sharing
 from ostinato._runtime.sizing import Sized
 
 
@@ -32,7 +33,11 @@ class ProfiledRun(Run):
         self._unread: set[Twin] = set()
 
     def execute(
-        self, feeds: Mapping[str, Any], names: Sequence[str], destinations: Sequence[Destination] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        names: Sequence[str],
+        destinations: Sequence[Destination] = (),
+        sharing: Sharing | None = None,
     ) -> list[Any]:
         audience = registry.begin(self, self._private)
         try:
@@ -40,7 +45,7 @@ class ProfiledRun(Run):
             if wanted := [reduction for phase in audience for reduction in phase.settings.reductions]:
                 self._reductions = tuple(sorted(set(wanted)))
                 self._kept = gauges_of(self._runtime).kept(self._reductions)
-            outputs = super().execute(feeds, names, destinations)
+            outputs = super().execute(feeds, names, destinations, sharing)
             entry = RunEntry(
                 *begun,
                 end=time.perf_counter_ns(),
@@ -72,7 +77,7 @@ class ProfiledRun(Run):
         rig: tuple[Gauged, ...] = ()
         if self._reductions:
             rig = gauges_of(self._runtime).rig(self._start.route.plan, leg, sized, self._reductions)
-        key = binding, *[(each.tap.reduction, each.tap.binding) for each in rig]
+        key = "twin", binding, arena.loan, *[(each.tap.reduction, each.tap.binding) for each in rig]
         twin = arena.bound.get(key) or arena.bound.remember(key, make_twin(arena, binding, [each.tap for each in rig]))
         assert isinstance(twin, Twin)
         if twin in self._unread:
@@ -99,10 +104,11 @@ class ProfiledRun(Run):
         return results
 
     def _reduce_on_host(self, leg: Leg) -> None:
-        """The inputs and outputs that no gauge could read: those on the host, and all if no segment ends the run."""
+        """The inputs and outputs that no gauge could read: those not in a slot, and all if no segment ends the run."""
+        plan = self._start.route.plan
         for name, kind in self._reductions:
-            operand = end_named(self._start.route.plan, name)
-            if operand is not None and not (leg.segments and isinstance(operand, Stored)):
+            operand = end_named(plan, name)
+            if operand is not None and not (leg.segments and can_be_tapped(operand, plan)):
                 (array,) = self._gather([operand], leg.values)
                 if isinstance(array, np.ndarray) and array.size and array.dtype != object:
                     wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)

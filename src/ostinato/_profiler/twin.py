@@ -32,7 +32,7 @@ class Twin(Bound):
 
 
 def make_twin(arena: Arena, binding: Binding, taps: Sequence[Tap]) -> Twin:
-    bound = arena.bound.get(binding) or arena.bind(binding)
+    bound = arena.bind(binding)
     launches: list[Launch[Any, Any]] = []
     kernels: list[int] = []
     ends: list[tuple[Port, object]] = []
@@ -52,7 +52,7 @@ def make_twin(arena: Arena, binding: Binding, taps: Sequence[Tap]) -> Twin:
     stamps = arena.resident.device.allocate(16 * len(launches), Slot("scratch"))
     work = Work(launches, bound.work.sizes, bound.work.fault, stamps)
     slots = bound.slots | {tap.location for tap in taps}
-    return Twin(bound.queue, work, bound.port, slots, tuple(kernels) if taps else None, ends)
+    return Twin(bound.queue, work, bound.port, slots, bound.loan, tuple(kernels) if taps else None, ends)
 
 
 def _splice(arena: Arena, tap: Tap, after: tuple[int, ...], launches: list[Launch[Any, Any]]) -> tuple[Port, object]:

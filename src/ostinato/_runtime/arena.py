@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,13 @@ import numpy as np
 from ostinato._devices.device import Launch, Queue, Work
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail, InvalidArgument
+from ostinato._ir.dim import MAX_SIZE
 from ostinato._plan.plan import Location, Segment, Slot
+from ostinato._runtime.memo import Memo
 from ostinato._runtime.records import Records
 from ostinato._runtime.resident import Resident
-from ostinato._runtime.shared import Memo
+from ostinato._runtime.route import Route
+from ostinato._runtime.sharing import Loan
 from ostinato._runtime.sizing import Binding, Sized, Stage
 
 _BINDINGS_REMEMBERED = 512
@@ -27,7 +31,8 @@ class Port:
 
     def __init__(self, segment: Segment, resident: Resident) -> None:
         self.faults = segment.faults
-        self.table = resident.device.allocate(4 * len(segment.sizes), Slot("input", len(segment.steps)))
+        # Every block of every step reads the table.
+        self.table = resident.device.allocate(4 * len(segment.sizes), Slot("input", readers=MAX_SIZE))
         self.sizes: tuple[int, ...] = ()
         self.fault = resident.device.allocate(4, Slot("output"))
         self.code = np.zeros(1, np.int32)
@@ -35,12 +40,13 @@ class Port:
 
 @dataclass(eq=False)
 class Bound:
-    """A binding, on an arena's memory. It serves until one of its `slots` grows."""
+    """A binding, on the memory of an arena and perhaps of a loan. It serves until one of its `slots` grows."""
 
     queue: Queue[Any, Any, Any]
     work: Work[Any, Any]
     port: Port
     slots: frozenset[Location]
+    loan: Loan | None
 
 
 class Arena:
@@ -49,12 +55,14 @@ class Arena:
     `suspects` are the ports whose fault words have not been read since their segments were launched.
     """
 
-    def __init__(self, slots: Sequence[Slot], resident: Resident, records: Records) -> None:
+    def __init__(self, route: Route, resident: Resident, records: Records) -> None:
         self.resident = resident
         self.queue = resident.device.queue()
         self.in_flight: list[object] = []
         self.bound: Memo[Hashable, Bound] = Memo(_BINDINGS_REMEMBERED)
-        self._slots = slots
+        self.loan: Loan | None = None
+        self._slots = slots = route.plan.slots
+        self._fed = route.fed
         self._records = records
         self._memories: list[object] = [None] * len(slots)
         self._capacities = [-1] * len(slots)
@@ -71,7 +79,11 @@ class Arena:
         return self._memories[slot]
 
     def memory(self, location: Location) -> object:
-        return self.reserve(location, 0) if isinstance(location, int) else self.resident.weight(location)
+        if isinstance(location, str):
+            return self.resident.weight(location)
+        if self.loan and self._slots[location].role == "shared":
+            return self.loan.memories[self._fed[location]]
+        return self.reserve(location, 0)
 
     def write(self, memory: object, array: Array) -> None:
         if array.size:
@@ -92,17 +104,15 @@ class Arena:
             self.queue.copy(source, destination, nbytes)
 
     def bind(self, binding: Binding) -> Bound:
-        kernels = self.resident.kernels([choice.program for choice in binding.choices])
-        for slot, nbytes in binding.needs.items():
-            self.reserve(slot, nbytes)
-        launches = [
-            Launch(kernel, choice.grid, tuple(map(self.memory, choice.step.buffers)), choice.after)
-            for kernel, choice in zip(kernels, binding.choices)
-        ]
-        if (port := self._ports.get(binding.stage)) is None:
-            port = self._ports[binding.stage] = Port(binding.stage.segment, self.resident)
-        slots = frozenset(location for choice in binding.choices for location in choice.step.buffers)
-        return self.bound.remember(binding, Bound(self.queue, Work(launches, port.table, port.fault), port, slots))
+        key = binding, self.loan
+        return self.bound.get(key) or self.bound.remember(key, self._bind(binding))
+
+    def forget(self, unwanted: Callable[[Bound], bool]) -> None:
+        """Drops bound segments, and their records."""
+        self._records.drop(lambda bound, _: bound.queue is self.queue and unwanted(bound))
+        for key, bound in self.bound.copy().items():
+            if unwanted(bound):
+                self.bound.pop(key, None)
 
     def set_sizes(self, port: Port, sized: Sized) -> None:
         if port.sizes != sized.sizes:
@@ -141,7 +151,22 @@ class Arena:
         """After a failure of the device or an interrupt, when the memory's contents are unknown."""
         with contextlib.suppress(EPFail):
             self.queue.finish()
-        self._records.drop(lambda bound, _: bound.queue is self.queue)
+        self.forget(lambda _: True)
+
+    def _bind(self, binding: Binding) -> Bound:
+        if self.loan:
+            self.loan.borrowers.add(weakref.ref(self))
+        kernels = self.resident.kernels([choice.program for choice in binding.choices])
+        for slot, nbytes in binding.needs.items():
+            self.reserve(slot, nbytes)
+        launches = [
+            Launch(kernel, choice.grid, tuple(map(self.memory, choice.step.buffers)), choice.after)
+            for kernel, choice in zip(kernels, binding.choices)
+        ]
+        if (port := self._ports.get(binding.stage)) is None:
+            port = self._ports[binding.stage] = Port(binding.stage.segment, self.resident)
+        slots = frozenset(location for choice in binding.choices for location in choice.step.buffers)
+        return Bound(self.queue, Work(launches, port.table, port.fault), port, slots, self.loan)
 
     def _report(self, faulty: list[Port]) -> None:
         for port in faulty:
@@ -152,7 +177,5 @@ class Arena:
 
     def _free(self, slot: int) -> None:
         self.settle()
-        self._records.drop(lambda bound, _: bound.queue is self.queue and slot in bound.slots)
-        for key in [key for key, bound in self.bound.items() if slot in bound.slots]:
-            del self.bound[key]
+        self.forget(lambda bound: slot in bound.slots)
         self._memories[slot], self._capacities[slot] = None, -1

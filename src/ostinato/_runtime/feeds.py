@@ -1,6 +1,6 @@
 """Checks a run's inputs against what the model declares."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,13 @@ class Inputs:
         self._absent = {each.name: None for each in signature.inputs if _is_optional(each.type)}
         self._place = place
 
-    def accept(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """The feeds as arrays, device tensors, and lists, dicts or None for containers."""
-        if missing := [name for name in self._required if feeds.get(name) is None]:
-            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
+    def accept(self, feeds: Mapping[str, Any], shared: Collection[str] = ()) -> dict[str, Any]:
+        """The feeds as arrays, device tensors, and lists, dicts or None for containers.
+
+        The `shared` inputs are fed too, but have been checked.
+        """
+        if missing := [name for name in self._required if name not in shared and feeds.get(name) is None]:
+            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({[*feeds, *shared]}).")
         accepted: dict[str, Any] = dict(self._absent)
         for name, value in feeds.items():
             self.check_name(name)
@@ -31,6 +34,12 @@ class Inputs:
             if value is not None:
                 accepted[name] = _value(name, value, self._types[name])
         return accepted
+
+    def check_tensors(self, tensors: Mapping[str, DeviceTensor]) -> None:
+        for name, tensor in tensors.items():
+            check_place(f"input {name!r}", tensor.place, self._place)
+            if _value(name, tensor, self._types[name]) is not tensor:
+                raise InvalidArgument(f"input {name!r} is no plain tensor, so an output cannot be written over it.")
 
     def check_name(self, name: str) -> None:
         if name not in self._types:

@@ -1,10 +1,10 @@
-"""Dims as Python functions, which evaluate some twenty times faster than their trees."""
+"""Dims as Python functions, which evaluate many times faster than their trees."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from ostinato._ir.dim import Dim, Extremum, Polynomial, Quotient, Symbol
-from ostinato._ir.term import Term, walk
+from ostinato._ir.dim import Dim, Extremum, Polynomial, Quotient, Shape, Symbol
+from ostinato._ir.term import Term, postorder, terms_in
 
 Values: TypeAlias = Mapping[str, int]
 Formula: TypeAlias = Callable[[Values], tuple[int, ...]]
@@ -12,27 +12,47 @@ Formula: TypeAlias = Callable[[Values], tuple[int, ...]]
 
 def formula(dims: Iterable[Dim]) -> Formula:
     """A function from the symbols' values to the Dims' values, which computes each shared term once."""
-    results = tuple(dims)
-    variables = {term: f"t{number}" for number, term in enumerate(walk(results))}
+    return _function(tuple(dims))
 
-    def spell(dim: Dim) -> str:
-        return variables[dim] if isinstance(dim, Term) else f"{dim:d}"
+
+def shapes_formula(shapes: Iterable[Shape]) -> Callable[[Values], tuple[tuple[int, ...], ...]]:
+    return _function(tuple(shapes))
+
+
+def _function(result: tuple[object, ...]) -> Callable[[Values], Any]:
+    variables = {term: f"t{number}" for number, term in enumerate(postorder(terms_in(result), _operands))}
+
+    def spell(value: object) -> str:
+        if isinstance(value, tuple):
+            return f"({''.join(spell(item) + ', ' for item in value)})"
+        return variables[value] if isinstance(value, Term) else f"{value:d}"
 
     lines = [f"{variable} = {_expression(term, spell)}" for term, variable in variables.items()]
-    lines.append(f"return ({''.join(spell(dim) + ', ' for dim in results)})")
     namespace: dict[str, Any] = {}
-    exec("\n    ".join(["def formula(values):", *lines]), namespace)
+    exec("\n    ".join(["def formula(values):", *lines, f"return {spell(result)}"]), namespace)
     return namespace["formula"]
 
 
-def _expression(term: Term, spell: Callable[[Dim], str]) -> str:
+def _is_equality(term: Term) -> bool:
+    """Whether it is `same(a, b)`, as most of a model's checks are."""
+    return isinstance(term, Extremum) and not term.greatest and term.first + term.second == 0
+
+
+def _operands(term: Term) -> Iterable[Term]:
+    return term.children[:1] if _is_equality(term) else term.children
+
+
+def _expression(term: Term, spell: Callable[[object], str]) -> str:
     match term:
         case Symbol(name):
             return f"values[{name!r}]"
         case Quotient(dividend, divisor):
             return f"{spell(dividend)} // {spell(divisor)} if {spell(divisor)} else 0"
+        case Extremum(_, first, _) if _is_equality(term):
+            return f"{spell(first)} and -abs({spell(first)})"
         case Extremum(greatest, first, second):
             return f"{spell(first)} if {spell(first)} {'>' if greatest else '<'} {spell(second)} else {spell(second)}"
         case Polynomial(terms):
-            return " + ".join(" * ".join([spell(factor), *map(spell, atoms)]) for atoms, factor in terms)
+            products = (" * ".join(map(spell, atoms if c == 1 and atoms else (c, *atoms))) for atoms, c in terms)
+            return " + ".join(products).replace("+ -1 * ", "- ")
     raise TypeError(f"{term} is not a function of symbols")

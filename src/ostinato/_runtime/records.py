@@ -40,6 +40,8 @@ class Records:
         return record
 
     def drop(self, unwanted: Callable[[Bound, int], bool]) -> None:
+        """A finaliser may call this at any point, even inside itself."""
         with self._lock:
-            for key in [key for key in self._held if unwanted(*key)]:
-                del self._held[key]
+            dropped = [self._held.pop(key, None) for key in list(self._held) if unwanted(*key)]
+        # Freeing a record calls the device, which is best done without the lock.
+        dropped.clear()

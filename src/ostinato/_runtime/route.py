@@ -5,14 +5,13 @@ Nothing here touches a device, so all of it can be remembered. A run that repeat
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
 from ostinato._ir.dim import Dim, Symbol, evaluate
-from ostinato._ir.term import find
+from ostinato._ir.term import find, postorder
 from ostinato._plan.plan import (
     RUN_NUMBER,
     Assign,
@@ -23,7 +22,6 @@ from ostinato._plan.plan import (
     HostCall,
     Instruction,
     Loop,
-    Operand,
     Plan,
     Refusal,
     Segment,
@@ -31,11 +29,11 @@ from ostinato._plan.plan import (
     instructions,
     steps,
 )
-from ostinato._runtime.formula import Formula, Values, formula
-from ostinato._runtime.shared import Memo
-from ostinato._runtime.sizing import Sized, Stage, size_class
+from ostinato._runtime.entrance import Entrance, Room, Shapes
+from ostinato._runtime.formula import Formula, Values, formula, shapes_formula
+from ostinato._runtime.memo import Memo
+from ostinato._runtime.sizing import Sized, Stage
 
-Shapes: TypeAlias = Mapping[str, tuple[int, ...] | None]
 Learned: TypeAlias = tuple[tuple[str, int], ...]
 
 _LEGS_REMEMBERED = 2048
@@ -58,6 +56,12 @@ class _Point:
     def formula(self) -> Formula:
         return formula(_dims(self.instruction))
 
+    @cached_property
+    def leads_to_guard(self) -> bool:
+        ahead = postorder([self], lambda point: filter(None, (point.following, point.taken)))
+        series = (point.instruction for point in ahead if isinstance(point.instruction, tuple))
+        return any(check.kind == "guard" for checks in series for check in checks)
+
 
 @dataclass(frozen=True, eq=False)
 class Leg:
@@ -76,11 +80,11 @@ class Leg:
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """A Plan's inputs at given sizes. Each of `stored` is a name, a slot and the bytes that its class takes."""
+    """A Plan's inputs at given sizes, and those of them that are `copied` into slots."""
 
     route: Route
     origin: Leg
-    stored: tuple[tuple[str, int, int], ...]
+    copied: Sequence[Room]
 
 
 class Route:
@@ -92,8 +96,11 @@ class Route:
             each.location if isinstance(each, Stored) else each.name: name for name, each in plan.inputs.items()
         }
         self._entry = _link(plan.body, None)
-        self._output_shapes = {name: held.shape for name, held in plan.outputs.items() if isinstance(held, Stored)}
-        self._output_sizes = formula(size for shape in self._output_shapes.values() for size in shape)
+        self._entrance = Entrance(plan)
+        shapes = {name: each.shape for name, each in plan.outputs.items() if isinstance(each, Stored)}
+        distinct = {shape: number for number, shape in enumerate(dict.fromkeys(shapes.values()))}
+        self._distinct_shapes = shapes_formula(distinct)
+        self._shape_numbers = {name: distinct[shape] for name, shape in shapes.items()}
         self._legs: Memo[tuple[Leg, Learned], Leg] = Memo(_LEGS_REMEMBERED)
 
     @cached_property
@@ -101,26 +108,22 @@ class Route:
         """The names of the model's values that lie in memory at some point of a run."""
         return {*self.plan.inputs, *self.plan.outputs, *(name for step in steps(self.plan) for name in step.results)}
 
-    def start(self, shapes: Shapes) -> Start | None:
+    def start(self, shapes: Shapes, capacities: Values | None = None) -> Start | None:
         """None if the Plan is for other inputs."""
-        if shapes.keys() != self.plan.inputs.keys():
+        if (matched := self._entrance.match(shapes)) is None:
             return None
-        values: dict[str, int] = {}
-        stored = []
-        for name, operand in self.plan.inputs.items():
-            room = _match(operand, shapes[name], values)
-            if room is None:
-                return None
-            if isinstance(operand, Stored) and isinstance(operand.location, int):
-                stored.append((name, operand.location, room * operand.dtype.itemsize))
-        return Start(self, Leg(values, resume=self._entry), tuple(stored))
+        values, copied = matched
+        values.update(capacities or ())
+        return Start(self, Leg(values, resume=self._entry), copied)
 
     def after(self, leg: Leg, learned: Learned) -> Leg:
         key = leg, learned
-        return self._legs.get(key) or self._legs.remember(key, self._follow(leg.resume, dict(leg.values), learned))
+        if (found := self._legs.get(key)) is None:
+            values = {**leg.values, **dict(learned)} if learned else leg.values
+            found = self._legs.remember(key, self._follow(leg.resume, values))
+        return found
 
-    def _follow(self, point: _Point | None, values: dict[str, int], learned: Learned) -> Leg:
-        values.update(learned)
+    def _follow(self, point: _Point | None, values: Values) -> Leg:
         passed: list[tuple[Stage, Values]] = []
         while point is not None:
             following = point.following
@@ -132,7 +135,7 @@ class Route:
                 case Segment():
                     passed.append((point.stage, values))
                 case Assign(symbols):
-                    values = values | dict(zip(symbols, point.formula(values)))
+                    values = {**values, **dict(zip(symbols, point.formula(values)))}
                 case Branch() | Loop() if point.formula(values)[0] < 0:
                     pass
                 case Branch():
@@ -144,8 +147,8 @@ class Route:
                 case Fetch() | HostCall():
                     return Leg(values, _sized(passed), instruction, following)
             point = following
-        sizes = iter(self._output_sizes(values))
-        shapes = {name: tuple(itertools.islice(sizes, len(shape))) for name, shape in self._output_shapes.items()}
+        distinct = self._distinct_shapes(values)
+        shapes = {name: distinct[number] for name, number in self._shape_numbers.items()}
         return Leg(values, _sized(passed), shapes=shapes)
 
 
@@ -155,24 +158,6 @@ def explain(check: Check, values: Values) -> str:
 
 def _sized(passed: list[tuple[Stage, Values]]) -> tuple[Sized, ...]:
     return tuple([stage.sized(values) for stage, values in passed])
-
-
-def _match(operand: Operand, shape: tuple[int, ...] | None, values: dict[str, int]) -> int | None:
-    """Binds an input's symbols. Returns the most elements in its class of sizes, or None if the shape does not suit."""
-    if operand.shape is None:
-        return 0
-    if shape is None or len(shape) != len(operand.shape):
-        return None
-    room = 1
-    for dim, size in zip(operand.shape, shape):
-        if isinstance(dim, Symbol) and dim.low <= size <= dim.high:
-            values[dim.name] = size
-            room *= size_class(size)[1]
-        elif dim == size:
-            room *= size
-        else:
-            return None
-    return room
 
 
 def _link(block: Block, following: _Point | None) -> _Point | None:

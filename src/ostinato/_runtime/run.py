@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -18,7 +19,8 @@ from ostinato._runtime.arena import Arena
 from ostinato._runtime.formula import Values
 from ostinato._runtime.route import Learned, Leg, Route, Start, explain
 from ostinato._runtime.runtime import Runtime
-from ostinato._runtime.search import further_starts, storing
+from ostinato._runtime.search import CannotShare, further_starts, storing
+from ostinato._runtime.sharing import Sharing
 from ostinato._runtime.sizing import Sized, size_class
 from ostinato._runtime.tensor import DeviceTensor, Place, on_host
 
@@ -33,7 +35,8 @@ class Control(Protocol):
 class Run:
     """With a negative `graph_id` it launches step by step. Setting `control.terminate` stops it between segments."""
 
-    _number: int
+    _number = -1
+    _sharing: Sharing | None
     _start: Start
     _arena: Arena
     _feeds: Mapping[str, Any]
@@ -48,32 +51,48 @@ class Run:
         self._refusals: dict[Route, Leg] = {}
 
     def execute(
-        self, feeds: Mapping[str, Any], names: Sequence[str], destinations: Sequence[Destination] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        names: Sequence[str],
+        destinations: Sequence[Destination] = (),
+        sharing: Sharing | None = None,
     ) -> list[Any]:
+        """The shared tensors are inputs and outputs besides those in `feeds` and `names`."""
         runtime = self._runtime
         runtime.library.require_unchanged()
-        self._feeds, starts = runtime.admit(feeds)
-        self._number = runtime.count(self._graph_id >= 0)
+        self._sharing = sharing
+        self._feeds, starts = runtime.admit(feeds, sharing)
+        if self._number < 0:
+            self._number = runtime.count(self._graph_id >= 0)
         for start in storing(starts, self._kept):
             if (outputs := self._attempt(start, names, destinations)) is not None:
                 return outputs
-        further = further_starts(runtime, runtime.inputs.shapes(self._feeds), self._refusals, self._kept)
-        while (outputs := self._attempt(next(further), names, destinations)) is None:
-            pass
-        return outputs
+        try:
+            further = further_starts(runtime, runtime.shapes(self._feeds, sharing), sharing, self._refusals, self._kept)
+            while (outputs := self._attempt(next(further), names, destinations)) is None:
+                pass
+            return outputs
+        except CannotShare:
+            assert sharing is not None
+        copied = {**feeds, **sharing.tensors}, [*names, *sharing.outputs], [*destinations, *sharing.tensors.values()]
+        return Run.execute(self, *copied)[: len(names)]
 
-    def _attempt(
-        self, start: Start, names: Sequence[str], destinations: Sequence[Destination] | None
-    ) -> list[Any] | None:
+    def _attempt(self, start: Start, names: Sequence[str], destinations: Sequence[Destination]) -> list[Any] | None:
         """The outputs, or None if a guard fails."""
         route = start.route
         leg = route.after(start.origin, ((RUN_NUMBER, self._number),) if route.is_random else ())
         if type(leg.stop) is not Check:
             self._start, self._arena, self._held = start, self._runtime.borrow(route), {}
             try:
+                if self._sharing:
+                    self._arena.loan = self._sharing.loan
                 leg = self._follow(leg)
                 if leg.stop is None:
-                    return self._deliver(leg, names, destinations) if destinations else self._collect(leg, names)
+                    return (
+                        self._deliver(leg, names, destinations)
+                        if destinations or self._sharing
+                        else self._collect(leg, names)
+                    )
             finally:
                 self._runtime.give_back(route, self._arena)
         assert isinstance(leg.stop, Check)
@@ -84,23 +103,28 @@ class Run:
 
     def _launch(self, leg: Leg, sized: Sized) -> None:
         arena = self._arena
-        bound = arena.bound.get(sized.binding) or arena.bind(sized.binding)
+        bound = arena.bind(sized.binding)
         arena.set_sizes(bound.port, sized)
         arena.launch(bound, self._graph_id)
 
     def _follow(self, leg: Leg) -> Leg:
         """Goes to the end of the Plan, or to a check that fails."""
         arena = self._arena
-        for name, slot, nbytes in self._start.stored:
+        for name, slot, nbytes in self._start.copied:
             value = self._feeds[name]
-            if type(value) is DeviceTensor:
+            if type(value) is not DeviceTensor:
+                arena.write(arena.reserve(slot, nbytes), value)
+            elif value.is_dense:
                 arena.copy(value.memory, arena.reserve(slot, nbytes), value.nbytes)
             else:
-                arena.write(arena.reserve(slot, nbytes), value)
+                arena.write(arena.reserve(slot, nbytes), on_host(value))
+        backups: list[tuple[DeviceTensor, DeviceTensor]] = []
         while True:
             if self._control is not None and self._control.terminate:
                 arena.settle()
                 raise Fail("Exiting due to terminate flag being set to true.")
+            if leg.resume and self._sharing and not backups and leg.segments and leg.resume.leads_to_guard:
+                backups = self._back_up(self._sharing)
             for sized in leg.segments:
                 self._launch(leg, sized)
             if leg.stop is None:
@@ -112,12 +136,21 @@ class Run:
                 case HostCall():
                     learned = self._call(leg.stop, leg.values)
                 case Check():
+                    for tensor, backup in backups:
+                        arena.copy(backup.memory, tensor.memory, backup.nbytes)
                     arena.settle()
                     return leg
                 case Refusal(exception, message):
                     arena.settle()
                     raise getattr(_errors, exception, Fail)(message)
             leg = self._start.route.after(leg, learned)
+
+    def _back_up(self, sharing: Sharing) -> list[tuple[DeviceTensor, DeviceTensor]]:
+        """A guard may yet pass the run to another Plan, which must find the shared tensors as they were."""
+        backups = [(tensor, tensor.place.empty(tensor.room, tensor.dtype)) for tensor in sharing.tensors.values()]
+        for tensor, backup in backups:
+            self._arena.copy(tensor.memory, backup.memory, backup.nbytes)
+        return backups
 
     def _fetch(self, fetch: Fetch, values: Values) -> Learned:
         elements = np.ravel(self._gather([fetch.source], values)[0])
@@ -166,7 +199,11 @@ class Run:
         if isinstance(operand.location, str):
             weight = self._runtime.library.weight(operand.location)
             return weight[: math.prod(shape) * operand.dtype.itemsize].view(operand.dtype.numpy).reshape(shape)
-        feed = self._feeds.get(self._start.route.fed.get(operand.location, ""))
+        name = self._start.route.fed.get(operand.location, "")
+        if self._sharing and name in self._sharing.tensors:
+            self._arena.settle()
+            return on_host(replace(self._sharing.tensors[name], shape=tuple(shape)))
+        feed = self._feeds.get(name)
         return feed.ravel()[: math.prod(shape)].reshape(shape) if isinstance(feed, np.ndarray) else None
 
     def _collect(self, leg: Leg, names: Sequence[str]) -> list[Any]:
@@ -187,6 +224,9 @@ class Run:
             raise InvalidArgument(misfits[0])
         results = [self._send(leg, name, destination) for name, destination in zip(names, destinations)]
         self._arena.settle()
+        if self._sharing:
+            for tensor, name in zip(self._sharing.tensors.values(), self._sharing.outputs):
+                tensor.shape = leg.shapes[name]
         return results
 
     def _send(self, leg: Leg, name: str, destination: Destination) -> Any:
@@ -200,7 +240,12 @@ class Run:
             return self._arena.read(memory, destination)
         tensor = destination.empty(shape, operand.dtype.numpy) if isinstance(destination, Place) else destination
         tensor.shape = shape
-        self._arena.copy(memory, tensor.memory, tensor.nbytes)
+        if tensor.is_dense:
+            self._arena.copy(memory, tensor.memory, tensor.nbytes)
+        else:
+            array = self._arena.read(memory, np.empty(shape, tensor.dtype))
+            self._arena.settle()
+            self._arena.write(tensor.memory, tensor.padded(array))
         return tensor
 
 

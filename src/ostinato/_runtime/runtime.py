@@ -12,11 +12,13 @@ from ostinato._library.library import Library
 from ostinato._locks import new_lock
 from ostinato._plan.plan import Example, HostCall, instructions
 from ostinato._runtime.arena import Arena
+from ostinato._runtime.entrance import Shapes
 from ostinato._runtime.feeds import Inputs
+from ostinato._runtime.memo import Memo
 from ostinato._runtime.records import Records
 from ostinato._runtime.resident import Resident
-from ostinato._runtime.route import Route, Shapes, Start
-from ostinato._runtime.shared import Memo
+from ostinato._runtime.route import Route, Start
+from ostinato._runtime.sharing import Loans, Sharing
 from ostinato._runtime.tensor import Place
 
 _SHAPES_REMEMBERED = 2048
@@ -29,40 +31,52 @@ class Runtime:
         self.library = library
         self.place = Place(device)
         self.inputs = Inputs(library.signature, self.place)
+        self.loans = Loans(self.inputs)
         self.records = Records(max_records)
         self._resident = Resident(library, device)
         self._idle: dict[Route, list[Arena]] = {}
         self._routes: tuple[Route, ...] = ()
         self._starts: Memo[object, tuple[Start, ...]] = Memo(_SHAPES_REMEMBERED)
+        self._suited: Memo[object, list[Route]] = Memo(_SHAPES_REMEMBERED)
         self._runs = self._replays = 0
         self._first_number = seed * _SEED_STRIDE
         self._counting = new_lock()
         self.compiling = new_lock()
         self._add_routes()
 
-    def admit(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[Start, ...]]:
-        """The feeds, checked, and a start on each Plan that takes their shapes."""
+    def admit(self, feeds: Mapping[str, Any], sharing: Sharing | None) -> tuple[Mapping[str, Any], tuple[Start, ...]]:
+        """The feeds, checked, and a start on each Plan that takes their shapes and those of the shared tensors."""
         # Taken before the routes are: `_add_routes` replaces it after them, so what is stale goes into a stale memo.
         memo = self._starts
+        lent = sharing and (sharing.loan.form, *[tensor.shape for tensor in sharing.tensors.values()])
         try:
             # All that checking looks at.
-            key = tuple([(name, x.shape, x.dtype, type(x) is np.ndarray or x.place) for name, x in feeds.items()])
-            return feeds, memo[key]
-        except KeyError:
-            pass
+            key: tuple[object, ...] = (
+                lent,
+                *[(name, x.shape, x.dtype, type(x) is np.ndarray or x.place) for name, x in feeds.items()],
+            )
+            if starts := memo.get(key):
+                return feeds, starts
         except (AttributeError, TypeError):
             key = ()
-        accepted = self.inputs.accept(feeds)
-        shapes = self.inputs.shapes(accepted)
-        by_shape = tuple(shapes.items())
-        if (starts := memo.get(by_shape)) is None:
-            starts = memo.remember(by_shape, self.starts(shapes))
-        if key and len(accepted) == len(feeds) and all(value is feeds.get(name) for name, value in accepted.items()):
-            memo.remember(key, starts)
-        return accepted, starts
+        accepted = self.inputs.accept(feeds, sharing.tensors if sharing else ())
+        if key and len(accepted) == len(feeds) and all(feeds.get(name) is x for name, x in accepted.items()):
+            return accepted, memo.remember(key, self.starts(self.shapes(accepted, sharing), sharing))
+        # Feeds that had to be converted are checked on every run.
+        key = lent, *self.inputs.shapes(accepted).items()
+        return accepted, memo.get(key) or memo.remember(key, self.starts(self.shapes(accepted, sharing), sharing))
 
-    def starts(self, shapes: Shapes) -> tuple[Start, ...]:
-        return tuple([start for route in self._routes if (start := route.start(shapes))])
+    def shapes(self, accepted: Mapping[str, Any], sharing: Sharing | None) -> Shapes:
+        shapes = self.inputs.shapes(accepted)
+        return {**shapes, **{name: tensor.shape for name, tensor in sharing.tensors.items()}} if sharing else shapes
+
+    def starts(self, shapes: Shapes, sharing: Sharing | None) -> tuple[Start, ...]:
+        form, capacities = (sharing.loan.form, sharing.loan.capacities) if sharing else (None, None)
+        memo = self._suited
+        if (routes := memo.get(form)) is None:
+            shared = sharing.loan.shared if sharing else {}
+            routes = memo.remember(form, [route for route in self._routes if route.plan.shared == shared])
+        return tuple([start for route in routes if (start := route.start(shapes, capacities))])
 
     def compile(self, example: Example, reason: str) -> None:
         """The caller holds `compiling`, so that threads which meet the same new input compile it once."""
@@ -84,9 +98,10 @@ class Runtime:
         try:
             return self._idle[route].pop()
         except IndexError:
-            return Arena(route.plan.slots, self._resident, self.records)
+            return Arena(route, self._resident, self.records)
 
     def give_back(self, route: Route, arena: Arena) -> None:
+        arena.loan = None
         if arena.in_flight:
             arena.abandon()
         else:
@@ -110,4 +125,5 @@ class Runtime:
             self._idle.update({route: [] for route in added})
             # A probe never finishes a run, so it comes last.
             self._routes = tuple(sorted((*self._routes, *added), key=lambda route: not route.plan.complete))
+            self._suited = Memo(_SHAPES_REMEMBERED)
             self._starts = Memo(_SHAPES_REMEMBERED)

@@ -14,7 +14,7 @@ from ostinato._ir.dim import MAX_SIZE, Dim, Range, Symbol, bounds
 from ostinato._ir.term import find
 from ostinato._plan.plan import Program, Segment, Step
 from ostinato._runtime.formula import Values, formula
-from ostinato._runtime.shared import Memo
+from ostinato._runtime.memo import Memo
 
 _CLASSES_REMEMBERED = 1024
 

@@ -32,21 +32,22 @@ class Place:
         return DeviceTensor(self, memory, shape, dtype)
 
     def fill(self, tensor: DeviceTensor, source: Array | DeviceTensor) -> None:
-        if tensor.nbytes:
-            with self._lock:
-                if isinstance(source, DeviceTensor):
-                    self._queue.copy(source.memory, tensor.memory, tensor.nbytes)
-                else:
-                    self._queue.write(tensor.memory, source := np.ascontiguousarray(source))
-                self._queue.finish()
+        if not tensor.nbytes:
+            return
+        with self._lock:
+            if isinstance(source, DeviceTensor) and source.is_dense and tensor.is_dense:
+                self._queue.copy(source.memory, tensor.memory, tensor.nbytes)
+            else:
+                self._queue.write(tensor.memory, source := tensor.padded(on_host(source)))
+            self._queue.finish()
 
     def read(self, tensor: DeviceTensor) -> Array:
-        array = np.empty(tensor.shape, tensor.dtype)
+        array = np.empty(tensor.shape if tensor.is_dense else tensor.room, tensor.dtype)
         if array.size:
             with self._lock:
                 self._queue.read(tensor.memory, array)
                 self._queue.finish()
-        return array
+        return array if tensor.is_dense else array[tuple(map(slice, tensor.shape))].copy()
 
     @cached_property
     def _queue(self) -> Queue[Any, Any, Any]:
@@ -55,17 +56,37 @@ class Place:
 
 @dataclass(eq=False)
 class DeviceTensor:
-    """Dense and row-major. With `growth`, an axis and its greatest size, the memory has room for a longer shape."""
+    """Row-major. With `growth`, an axis and its capacity, it is laid out as if that axis were full.
+
+    Kernels can use its memory only if that `is_aligned` as the device's own is.
+    """
 
     place: Place
     memory: object
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     growth: tuple[int, int] | None = None
+    is_aligned: bool = True
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def room(self) -> tuple[int, ...]:
+        return resized(self.shape, *self.growth) if self.growth else self.shape
+
+    @property
+    def is_dense(self) -> bool:
+        return self.growth is None or self.shape == self.room or math.prod(self.shape[: self.growth[0]]) <= 1
+
+    def padded(self, array: Array) -> Array:
+        """As many elements as this tensor has, in its layout."""
+        if self.is_dense:
+            return np.ascontiguousarray(array)
+        spaced = np.zeros(self.room, self.dtype)
+        spaced[tuple(map(slice, self.shape))] = array.reshape(self.shape)
+        return spaced
 
     def can_hold(self, shape: tuple[int, ...]) -> bool:
         if self.growth is None or len(shape) != len(self.shape):

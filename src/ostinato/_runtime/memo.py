@@ -1,4 +1,4 @@
-"""State that the threads of a session share."""
+"""A bounded cache that threads may share."""
 
 from typing import TypeVar
 
