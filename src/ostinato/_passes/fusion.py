@@ -130,6 +130,8 @@ class _Grouping:
         group = use.group
         if value not in self.statistics or use.masked or group.producer or not isinstance(group.root, Map | Reduce):
             return ()
+        if value.is_constant and not group.root.is_constant:
+            return ()
         columns = tuple(axis for axis in group.domain if axis not in loops(use.place))
         return columns if extents(columns) == self.statistics[value] and group.columns in ((), columns) else ()
 
@@ -139,6 +141,8 @@ class _Grouping:
             return False
         consumer, index, masked = uses[0]
         if masked or consumer.producer or consumer.columns or not isinstance(consumer.root, Map):
+            return False
+        if value.is_constant and not consumer.root.is_constant:
             return False
         inverse = invert(index, consumer.root.axes, value.axes)
         if inverse is not None:
