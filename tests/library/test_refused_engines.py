@@ -2,6 +2,7 @@ import onnx
 import pytest
 
 import ostinato
+from ostinato._library.context_writer import context_model
 from tests.library.models import compiler, engine, rewrite
 from tests.support import build, mlp, session
 
@@ -93,3 +94,9 @@ def test_an_engine_for_other_hardware(tmp_path):
 def test_an_engine_that_lacks_a_part(part, path):
     rewrite(path, lambda blobs: {name: blob for name, blob in blobs.items() if part not in name})
     assert refused(path, "malformed")
+
+
+def test_an_engine_too_large_to_embed(path):
+    signature = session(path)._runtime.library.signature
+    with pytest.raises(ostinato.InvalidArgument, match=r"2 GB at most.*beside"):
+        context_model(signature, {}, [memoryview(bytes(1 << 20))] * 2048)

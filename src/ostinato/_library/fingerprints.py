@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from ostinato._errors import Fail
-from ostinato._model.files import OpenFile
+from ostinato._model.files import OpenFile, Stamp
 from ostinato._plan.cache import Cache, key_of
 from ostinato._plan.pieces import hash_pieces
 
@@ -63,9 +63,24 @@ def digested(file: OpenFile, cache: Cache) -> Watched:
 @cache
 def toolchain(device: str) -> str:
     """Changes with this package's source and with the version of what builds a device's kernels. It imports neither."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    contents = hashlib.sha256()
+    own = sorted(_sources(os.path.dirname(os.path.dirname(__file__))))
+    for path in own + _version_files(device):
+        with open(path, "rb", buffering=0) as file:
+            contents.update(file.readall())
+    # A zipped or frozen application has no source files, but is replaced as a whole.
+    application = None if own else Stamp.of(os.stat(getattr(__spec__.loader, "archive", sys.executable)))
+    return key_of(contents.hexdigest(), application, np.__version__, sys.platform)
+
+
+def _sources(package: str) -> Iterator[str]:
+    for folder, inner, names in os.walk(package):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        yield from (os.path.join(folder, name) for name in names if name.endswith((".py", ".pyc")))
+
+
+def _version_files(device: str) -> list[str]:
     builder = importlib.util.find_spec(_BUILDERS[device]) if device in _BUILDERS else None
-    if builder and builder.origin:
-        files += filter(Path.exists, (Path(builder.origin), Path(builder.origin).with_name("_version.py")))
-    contents = hashlib.sha256(b"\0".join(map(Path.read_bytes, files)))
-    return key_of(contents.hexdigest(), np.__version__, sys.platform)
+    if builder is None or builder.origin is None:
+        return []
+    return list(filter(os.path.isfile, [builder.origin, os.path.join(os.path.dirname(builder.origin), "_version.py")]))

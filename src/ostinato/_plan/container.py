@@ -13,7 +13,7 @@ import numpy as np
 
 from ostinato._errors import InvalidGraph
 from ostinato._model.foreign import foreign_kind, is_placeholder
-from ostinato._plan.pieces import PIECE, hash_pieces
+from ostinato._plan.pieces import PIECE, address_of, hash_pieces
 
 # It covers all that a stored Plan relies on: this layout, the JSON, host functions and how kernels are called.
 FORMAT_VERSION = 1
@@ -66,7 +66,7 @@ def unpack(data: memoryview) -> Blobs:
         raise InvalidGraph(f"it is truncated or damaged: it has {len(data)} bytes and should have {size}. {_WAY_OUT}")
     if checksum_of(data) != stated_checksum(data):
         raise InvalidGraph(f"it is damaged or was altered: its checksum does not match. {_WAY_OUT}")
-    if np.frombuffer(data, np.uint8).ctypes.data % ALIGNMENT:
+    if address_of(data) % ALIGNMENT:
         data = joined([data])
     with malformed_as_invalid():
         index = json.loads(bytes(data[index_start:]))

@@ -1,9 +1,12 @@
 """Hashes large data a piece at a time, on several threads."""
 
+import mmap
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+
+import numpy as np
 
 PIECE = 8 << 20
 _MOST_THREADS = 8
@@ -17,7 +20,8 @@ def hash_pieces(data: memoryview, function: Callable[[memoryview], bytes]) -> by
 
     def work() -> None:
         for start in waiting:
-            hashes[start // PIECE] = function(data[start : start + PIECE])
+            hashes[start // PIECE] = function(piece := data[start : start + PIECE])
+            _release(piece)
 
     threads = []
     # Where no thread can be started, this one does it all.
@@ -29,3 +33,17 @@ def hash_pieces(data: memoryview, function: Callable[[memoryview], bytes]) -> by
     for thread in threads:
         thread.join()
     return b"".join(hashes)
+
+
+def address_of(data: memoryview) -> int:
+    return np.frombuffer(data, np.uint8).ctypes.data
+
+
+def _release(piece: memoryview) -> None:
+    """Mapped pages count as this process's memory, and a run may never need them: most of an embedding table, say."""
+    if isinstance(mapping := piece.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        start = address_of(piece) - address_of(memoryview(mapping))
+        before = start % mmap.PAGESIZE
+        # Pages that the process has locked stay.
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_DONTNEED, start - before, before + len(piece))
