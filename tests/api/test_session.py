@@ -276,6 +276,22 @@ def test_a_session_survives_a_fork_while_other_threads_run_it():
         busy.join()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_gpu_session_is_refused_after_a_fork(webgpu):
+    opened = session(PAIR, webgpu)
+    opened.run(None, FEED)
+
+    def child():
+        with pytest.raises(ostinato.EPFail, match="spawn"):
+            opened.run(None, FEED)
+
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert_close(opened.run(None, FEED), ANSWER)
+
+
 def test_all_that_is_public_is_listed():
     script = "import ostinato; print(*[name for name in vars(ostinato) if name[0] != '_'])"
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

@@ -137,3 +137,13 @@ def test_a_session_outlives_a_failure_of_its_device(provider, failing, monkeypat
         with pytest.raises(ostinato.EPFail, match="out of memory"):
             ours.run(None, rows(3))
     assert_close(ours.run(None, rows(3)), reference(mlp()).run(None, rows(3)))
+
+
+def test_inputs_that_are_taken_to_be_alike_are_checked_to_be():
+    inputs = ", ".join(f"float[A, B] x{n}" for n in range(4))
+    model = build(f"g ({inputs}) => (float[A, B] y, int64[2] s) {{ y = Sum(x0, x1, x2, x3) s = Shape(x3) }}")
+    alike = {f"x{n}": normal(2, 3, seed=n) for n in range(4)}
+    ours = agree(model, alike, alike | {"x3": normal(2, 1)}, dict.fromkeys(alike, normal(5, 4)))
+    assert ours.stats()["compiles"] == 2
+    with pytest.raises(ostinato.InvalidArgument, match="Sum"):
+        ours.run(None, alike | {"x2": normal(2, 4)})

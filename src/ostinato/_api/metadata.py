@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ostinato._dtypes import DType
 from ostinato._library.library import Signature
-from ostinato._model.model import Declaration, TensorType, ValueType
+from ostinato._model.model import ContainerType, Declaration, TensorType, ValueType
 
 _TYPE_NAMES = {DType.float32: "float", DType.float64: "double"}
 
@@ -31,7 +31,8 @@ class ModelMetadata:
 
 def node_arg(declaration: Declaration) -> NodeArg:
     declared = declaration.type
-    shape = declared.shape if isinstance(declared, TensorType) else None
+    inner = declared.element if isinstance(declared, ContainerType) and declared.kind == "optional" else declared
+    shape = inner.shape if isinstance(inner, TensorType) else None
     return NodeArg(declaration.name, type_name(declared) if declared else "", list(shape or ()))
 
 

@@ -37,6 +37,8 @@ def copy_model(source: Path | bytes, destination: Path) -> None:
     """For `optimized_model_filepath`. What Ostinato optimises is no ONNX graph, so programs get the model as it was."""
     from ostinato._model.reader import read_model
 
+    if isinstance(source, Path) and destination.resolve() == source.resolve():
+        return
     try:
         if isinstance(source, Path) and read_model(source).external_files:
             import onnx

@@ -101,6 +101,8 @@ def available(requests: Sequence[Request], threads: int) -> Iterator[Provider]:
 
 
 def _is_real(device: str) -> bool:
+    if device == "webgpu" and not package(device).may_have_hardware():
+        return False
     return device == "cpu" or any(not description.emulated for description in describe(device))
 
 

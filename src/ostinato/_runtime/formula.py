@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ostinato._ir.dim import Dim, Extremum, Polynomial, Quotient, Shape, Symbol
-from ostinato._ir.term import Term, postorder, terms_in
+from ostinato._ir.term import Term, walk
 
 Values: TypeAlias = Mapping[str, int]
 Formula: TypeAlias = Callable[[Values], tuple[int, ...]]
@@ -20,7 +20,7 @@ def shapes_formula(shapes: Iterable[Shape]) -> Callable[[Values], tuple[tuple[in
 
 
 def _function(result: tuple[object, ...]) -> Callable[[Values], Any]:
-    variables = {term: f"t{number}" for number, term in enumerate(postorder(terms_in(result), _operands))}
+    variables = {term: f"t{number}" for number, term in enumerate(walk(result))}
 
     def spell(value: object) -> str:
         if isinstance(value, tuple):
@@ -33,23 +33,12 @@ def _function(result: tuple[object, ...]) -> Callable[[Values], Any]:
     return namespace["formula"]
 
 
-def _is_equality(term: Term) -> bool:
-    """Whether it is `same(a, b)`, as most of a model's checks are."""
-    return isinstance(term, Extremum) and not term.greatest and term.first + term.second == 0
-
-
-def _operands(term: Term) -> Iterable[Term]:
-    return term.children[:1] if _is_equality(term) else term.children
-
-
 def _expression(term: Term, spell: Callable[[object], str]) -> str:
     match term:
         case Symbol(name):
             return f"values[{name!r}]"
         case Quotient(dividend, divisor):
             return f"{spell(dividend)} // {spell(divisor)} if {spell(divisor)} else 0"
-        case Extremum(_, first, _) if _is_equality(term):
-            return f"{spell(first)} and -abs({spell(first)})"
         case Extremum(greatest, first, second):
             return f"{spell(first)} if {spell(first)} {'>' if greatest else '<'} {spell(second)} else {spell(second)}"
         case Polynomial(terms):

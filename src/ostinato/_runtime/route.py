@@ -29,7 +29,7 @@ from ostinato._plan.plan import (
     instructions,
     steps,
 )
-from ostinato._runtime.entrance import Entrance, Room, Shapes
+from ostinato._runtime.entrance import Entrance, Room, Shapes, Symbols, equality
 from ostinato._runtime.formula import Formula, Values, formula, shapes_formula
 from ostinato._runtime.memo import Memo
 from ostinato._runtime.sizing import Sized, Stage
@@ -71,7 +71,7 @@ class Leg:
     of the Plan, where `shapes` has those of the outputs.
     """
 
-    values: Values
+    values: Symbols
     segments: tuple[Sized, ...] = ()
     stop: Check | Refusal | Fetch | HostCall | Loop | None = None
     resume: _Point | None = None
@@ -95,8 +95,8 @@ class Route:
         self.fed = {
             each.location if isinstance(each, Stored) else each.name: name for name, each in plan.inputs.items()
         }
-        self._entry = _link(plan.body, None)
-        self._entrance = Entrance(plan)
+        entry = _link(plan.body, None)
+        self._entrances = [*_short_cut(plan, entry), (Entrance(plan), entry)]
         shapes = {name: each.shape for name, each in plan.outputs.items() if isinstance(each, Stored)}
         distinct = {shape: number for number, shape in enumerate(dict.fromkeys(shapes.values()))}
         self._distinct_shapes = shapes_formula(distinct)
@@ -110,32 +110,33 @@ class Route:
 
     def start(self, shapes: Shapes, capacities: Values | None = None) -> Start | None:
         """None if the Plan is for other inputs."""
-        if (matched := self._entrance.match(shapes)) is None:
-            return None
-        values, copied = matched
-        values.update(capacities or ())
-        return Start(self, Leg(values, resume=self._entry), copied)
+        for entrance, entry in self._entrances:
+            if matched := entrance.match(shapes):
+                values, copied = matched
+                values.update(capacities or ())
+                return Start(self, Leg(values, resume=entry), copied)
+        return None
 
     def after(self, leg: Leg, learned: Learned) -> Leg:
         key = leg, learned
         if (found := self._legs.get(key)) is None:
-            values = {**leg.values, **dict(learned)} if learned else leg.values
+            values = leg.values.extended(learned) if learned else leg.values
             found = self._legs.remember(key, self._follow(leg.resume, values))
         return found
 
-    def _follow(self, point: _Point | None, values: Values) -> Leg:
+    def _follow(self, point: _Point | None, values: Symbols) -> Leg:
         passed: list[tuple[Stage, Values]] = []
         while point is not None:
             following = point.following
             match instruction := point.instruction:
                 case tuple():
-                    if min(conditions := point.formula(values)) < 0:
+                    if min(conditions := point.formula(values), default=0) < 0:
                         failed = next(check for check, value in zip(instruction, conditions) if value < 0)
                         return Leg(values, stop=failed)
                 case Segment():
                     passed.append((point.stage, values))
                 case Assign(symbols):
-                    values = {**values, **dict(zip(symbols, point.formula(values)))}
+                    values = values.extended(zip(symbols, point.formula(values)))
                 case Branch() | Loop() if point.formula(values)[0] < 0:
                     pass
                 case Branch():
@@ -158,6 +159,16 @@ def explain(check: Check, values: Values) -> str:
 
 def _sized(passed: list[tuple[Stage, Values]]) -> tuple[Sized, ...]:
     return tuple([stage.sized(values) for stage, values in passed])
+
+
+def _short_cut(plan: Plan, entry: _Point | None) -> list[tuple[Entrance, _Point]]:
+    """An entrance that sees to the equalities among the first checks, and so a way in that is without them."""
+    if entry is None or not isinstance(entry.instruction, tuple):
+        return []
+    sizes = {size.name for each in plan.inputs.values() for size in each.shape or () if isinstance(size, Symbol)}
+    pairs = {check: pair for check in entry.instruction if (pair := equality(check)) and sizes.issuperset(pair)}
+    others = tuple(check for check in entry.instruction if check not in pairs)
+    return [(Entrance(plan, pairs.values()), _Point(others, entry.following))] if pairs else []
 
 
 def _link(block: Block, following: _Point | None) -> _Point | None:

@@ -6,17 +6,20 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from ostinato import _errors
 from ostinato._dtypes import Array
-from ostinato._errors import Fail, InvalidArgument, RuntimeException
-from ostinato._ir.dim import Symbol, evaluate
+from ostinato._errors import Fail, InvalidArgument
+from ostinato._ir.dim import evaluate
 from ostinato._plan.plan import RUN_NUMBER, Check, Fetch, Held, HostCall, Operand, Refusal, Stored
 from ostinato._runtime.arena import Arena
+from ostinato._runtime.entrance import Symbols
 from ostinato._runtime.formula import Values
+from ostinato._runtime.results import misfit, sizes_found
 from ostinato._runtime.route import Learned, Leg, Route, Start, explain
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.search import CannotShare, further_starts, storing
@@ -88,11 +91,7 @@ class Run:
                     self._arena.loan = self._sharing.loan
                 leg = self._follow(leg)
                 if leg.stop is None:
-                    return (
-                        self._deliver(leg, names, destinations)
-                        if destinations or self._sharing
-                        else self._collect(leg, names)
-                    )
+                    return self._deliver(leg, names, destinations)
             finally:
                 self._runtime.give_back(route, self._arena)
         assert isinstance(leg.stop, Check)
@@ -156,11 +155,11 @@ class Run:
         elements = np.ravel(self._gather([fetch.source], values)[0])
         return tuple([(name, int(elements[position])) for name, position in fetch.symbols.items()])
 
-    def _call(self, call: HostCall, values: Values) -> Learned:
+    def _call(self, call: HostCall, values: Symbols) -> Learned:
         arguments = self._gather(call.arguments, values)
         self._arena.settle()
         results = self._compute(call, arguments)
-        learned = _sizes_found(call, results, values)
+        learned = sizes_found(call, results, values)
         for operand, result in zip(call.results, results):
             if isinstance(operand, Held):
                 self._held[operand.name] = result
@@ -206,28 +205,25 @@ class Run:
         feed = self._feeds.get(name)
         return feed.ravel()[: math.prod(shape)].reshape(shape) if isinstance(feed, np.ndarray) else None
 
-    def _collect(self, leg: Leg, names: Sequence[str]) -> list[Any]:
-        results = [self._send(leg, name, None) for name in names]
-        self._arena.settle()
-        return results
-
     def _deliver(self, leg: Leg, names: Sequence[str], destinations: Sequence[Destination]) -> list[Any]:
-        """Changes none of the caller's memory unless the run has succeeded and every output fits."""
-        outputs = self._start.route.plan.outputs
-        filled = [
-            (name, each) for name, each in zip(names, destinations) if isinstance(each, np.ndarray | DeviceTensor)
-        ]
-        misfits = [text for name, each in filled if (text := _misfit(name, outputs[name], leg.shapes.get(name), each))]
-        if misfits or (filled and self._arena.suspects):
-            self._arena.settle()
-        if misfits:
-            raise InvalidArgument(misfits[0])
-        results = [self._send(leg, name, destination) for name, destination in zip(names, destinations)]
+        if destinations:
+            self._require_fit(leg, names, destinations)
+        results = [self._send(leg, name, destination) for name, destination in zip_longest(names, destinations)]
         self._arena.settle()
         if self._sharing:
             for tensor, name in zip(self._sharing.tensors.values(), self._sharing.outputs):
                 tensor.shape = leg.shapes[name]
         return results
+
+    def _require_fit(self, leg: Leg, names: Sequence[str], destinations: Sequence[Destination]) -> None:
+        """No output is copied into the caller's memory unless the run has succeeded and every one fits."""
+        for name, destination in zip(names, destinations):
+            if isinstance(destination, np.ndarray | DeviceTensor):
+                problem = misfit(name, self._start.route.plan.outputs[name], leg.shapes.get(name), destination)
+                if problem or self._arena.suspects:
+                    self._arena.settle()
+                if problem:
+                    raise InvalidArgument(problem)
 
     def _send(self, leg: Leg, name: str, destination: Destination) -> Any:
         operand = self._start.route.plan.outputs[name]
@@ -247,31 +243,3 @@ class Run:
             self._arena.settle()
             self._arena.write(tensor.memory, tensor.padded(array))
         return tensor
-
-
-def _sizes_found(call: HostCall, results: Sequence[Any], values: Values) -> Learned:
-    """Kernels trust a result to have its operand's shape, so one that has not is an error."""
-    tensors = [(each.shape, np.shape(result)) for each, result in zip(call.results, results) if each.shape is not None]
-    learned = {dim.name: size for dims, found in tensors for dim, size in zip(dims, found) if type(dim) is Symbol}
-    known = {**values, **learned}
-    for dims, found in tensors:
-        if len(dims) != len(found) or any(evaluate(dim, known) != size for dim, size in zip(dims, found)):
-            raise RuntimeException(
-                f"{call.origin.operator} node {call.origin.name!r} gave a tensor of shape {list(found)}, "
-                f"where the model was compiled for {list(dims)}."
-            )
-    return tuple(learned.items())
-
-
-def _misfit(name: str, operand: Operand, shape: tuple[int, ...] | None, destination: Array | DeviceTensor) -> str:
-    if isinstance(operand, Held) or shape is None:
-        return f"output {name!r} is no numeric tensor, so it cannot fill a buffer. Bind it by name alone."
-    fits = destination.can_hold(shape) if isinstance(destination, DeviceTensor) else destination.shape == shape
-    if fits and destination.dtype == operand.dtype.numpy:
-        return ""
-    growth = getattr(destination, "growth", None)
-    room = f", with room for {growth[1]} on axis {growth[0]}" if growth else ""
-    return (
-        f"output {name!r} is {operand.dtype} of shape {list(shape)}, but the buffer bound to it is "
-        f"{destination.dtype} of shape {list(destination.shape)}{room}. Bind one that fits."
-    )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ostinato._devices.device import Device
+from ostinato._errors import EPFail
 from ostinato._library.library import Library
 from ostinato._locks import new_lock
 from ostinato._plan.plan import Example, HostCall, instructions
@@ -42,7 +45,10 @@ class Runtime:
         self._first_number = seed * _SEED_STRIDE
         self._counting = new_lock()
         self.compiling = new_lock()
+        self._is_inherited = False
         self._add_routes()
+        if self.place.kind != "cpu":
+            _on_gpus.add(self)
 
     def admit(self, feeds: Mapping[str, Any], sharing: Sharing | None) -> tuple[Mapping[str, Any], tuple[Start, ...]]:
         """The feeds, checked, and a start on each Plan that takes their shapes and those of the shared tensors."""
@@ -59,6 +65,8 @@ class Runtime:
                 return feeds, starts
         except (AttributeError, TypeError):
             key = ()
+        if self._is_inherited:
+            raise EPFail(f"a session on {self.place} does not survive fork. Start processes with the spawn method.")
         accepted = self.inputs.accept(feeds, sharing.tensors if sharing else ())
         if key and len(accepted) == len(feeds) and all(feeds.get(name) is x for name, x in accepted.items()):
             return accepted, memo.remember(key, self.starts(self.shapes(accepted, sharing), sharing))
@@ -127,3 +135,15 @@ class Runtime:
             self._routes = tuple(sorted((*self._routes, *added), key=lambda route: not route.plan.complete))
             self._suited = Memo(_SHAPES_REMEMBERED)
             self._starts = Memo(_SHAPES_REMEMBERED)
+
+
+def _disown() -> None:
+    """A GPU's driver may hang in a forked child. With no starts remembered, each run meets the check in `admit`."""
+    for runtime in _on_gpus:
+        runtime._is_inherited = True
+        runtime._starts.clear()
+
+
+_on_gpus: weakref.WeakSet[Runtime] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
