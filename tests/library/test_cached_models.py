@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
@@ -147,3 +148,8 @@ def test_progress_is_reported_only_when_there_is_work():
         with reporting(lambda *report, reports=reports: reports.append(report)):
             session(mlp()).run(None, rows(4))
         assert {stage.split()[0] for stage, done, total in reports if done == total} == expected
+
+
+def test_a_file_from_a_clock_that_runs_ahead_is_not_hashed_at_every_run():
+    ahead = time.time_ns() + 600 * 10**9
+    assert Stamp(0, 0, 0, ahead, ahead).is_settled()

@@ -47,14 +47,21 @@ def test_trimming_deletes_only_our_files(tmp_path):
 def test_what_cannot_be_written_is_kept_in_memory(folder, tmp_path):
     (tmp_path / "file").touch()
     cache = Cache(tmp_path / folder, 100 if folder == "small" else 1 << 20)
-    assert cache.put(key_of(0), entry(7)) == entry(7)
+    assert cache.put(key_of(0), entry(7))["data"] == entry(7)["data"]
     assert cache.get(key_of(0)) is None
 
 
 def test_writers_of_one_key_each_get_their_own_and_readers_a_whole_one(tmp_path):
     def write_and_read(byte):
         cache = Cache(tmp_path)
-        return cache.put(key_of(0), entry(byte)) == entry(byte) and len(set(cache.get(key_of(0))["data"])) == 1
+        written, read = cache.put(key_of(0), entry(byte)), cache.get(key_of(0))
+        return set(written["data"]) == {byte} and len(set(read["data"])) == 1
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(write_and_read, range(200)))
+
+
+def test_an_entry_under_another_name_is_not_used(tmp_path):
+    Cache(tmp_path).put(key_of(0), entry(0))
+    (tmp_path / f"{key_of(0)}.ostinato").rename(tmp_path / f"{key_of(1)}.ostinato")
+    assert Cache(tmp_path).get(key_of(1)) is None

@@ -19,8 +19,8 @@ def test_requests_of_one_shape_share_a_run():
 
 
 def test_a_bad_request_fails_alone():
-    results, _ = totals("N, L", [[0]], [[7]], [1], [[1]])
-    assert results == [[1], ostinato.InvalidArgument, ostinato.InvalidArgument, [10]]
+    results, _ = totals("N, L", [[0]], [[7]], [1], [[2**70]], [[0], [0, 1]], [[{}]], [[1]])
+    assert results == [[1], *[ostinato.InvalidArgument] * 5, [10]]
 
 
 def test_a_model_with_a_fixed_batch_runs_each_request_alone():

@@ -40,7 +40,7 @@ class Stamp(NamedTuple):
         is_coarse = self.modified % _SECOND == 0 and self.changed % _SECOND == 0
         tick = 2 * _SECOND if is_coarse else _SECOND // 20
         now = time.time_ns()
-        return now - self.changed > tick and abs(now - self.modified) > tick
+        return min(abs(now - self.changed), abs(now - self.modified)) > tick
 
 
 class OpenFile:

@@ -51,6 +51,8 @@ class Cache:
             blobs = unpack(file.data)
         except (OSError, InvalidGraph):
             return None
+        if blobs.get("key") != memoryview(key.encode()):
+            return None
         if time.time() - file.stamp.modified / 1e9 > _HOUR:
             with suppress(OSError):
                 os.utime(path)
@@ -61,7 +63,7 @@ class Cache:
 
         `confirm` is called between taking the checksum and writing, and may raise.
         """
-        parts = pack(blobs)
+        parts = pack({**blobs, "key": memoryview(key.encode())})
         confirm()
         size = sum(map(len, parts))
         if self._folder and size <= self._max_bytes:

@@ -43,6 +43,7 @@ class _Encoder:
         self.dims: list[list[object]] = []
         self.programs: list[dict[str, object]] = []
         self._rows: dict[Term, int] = {}
+        self._program_rows: dict[str, int] = {}
 
     def value(self, value: object) -> object:
         match value:
@@ -68,10 +69,10 @@ class _Encoder:
         return {"class": name} | {field.name: self.value(getattr(value, field.name)) for field in fields}
 
     def _program(self, program: Program) -> int:
-        row = {"key": program.key, "name": program.name, "options": self.value(program.options)}
-        if row not in self.programs:
-            self.programs.append(row)
-        return self.programs.index(row)
+        if program.key not in self._program_rows:
+            self._program_rows[program.key] = len(self.programs)
+            self.programs.append({"key": program.key, "name": program.name, "options": self.value(program.options)})
+        return self._program_rows[program.key]
 
     def _row(self, dim: Term) -> int:
         for term in postorder([dim], lambda term: () if term in self._rows else term.children):
