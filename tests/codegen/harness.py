@@ -80,9 +80,9 @@ def compare(device, kernel, n=0, inputs=()):
     return [(got[buffer], arrays[buffer]) for buffer in got]
 
 
-def check(device, kernel, n=0):
+def check(device, kernel, n=0, tolerance=0):
     for got, expected in compare(device, kernel, n):
-        assert_close(got, expected, _TOLERANCES.get(DType.of(got), 0))
+        assert_close(got, expected, tolerance or _TOLERANCES.get(DType.of(got), 0))
 
 
 def check_operators(device, kernel):

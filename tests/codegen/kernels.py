@@ -219,6 +219,27 @@ def framed_signal():
     return Contraction((make.store(Accumulator(FLOAT), i, j),), (), (i,), (j,), (k,), *operands)
 
 
+def transposition(columns):
+    make, b, i, j = Buffers(), Axis(2, "b"), Axis(n, "i"), Axis(columns, "j")
+    value = make.dense(FLOAT, b, j, i) + make.dense(HALF, b, i, j) * make.dense(HALF, j, i)
+    return Pointwise((make.store(value, b, i, j),), (b, i, j))
+
+
+def image_convolution(height, width, channels, filters, border=1, types=(FLOAT, FLOAT), dilation=1):
+    """Of two images, with a residual."""
+    make, b, k = Buffers(), Axis(2, "b"), Axis(filters, "k")
+    y, x = (Axis(size + 2 * border - 2 * dilation, name) for size, name in [(height, "y"), (width, "x")])
+    r, s, c = Axis(3, "r"), Axis(3, "s"), Axis(channels, "c")
+    place, image = (
+        (y + r * dilation - border, x + s * dilation - border),
+        make.new(types[0], 2 * height * width * channels),
+    )
+    pixel = read(image, ravel((b, *place, c), (2, height, width, channels)), inside_of(place, (height, width)))
+    weights = make.dense(types[1], r, s, c, k, constant=True)
+    store = make.store(Accumulator(pixel.dtype) + make.dense(pixel.dtype, b, y, x, k), b, y, x, k)
+    return Contraction((store,), (), (b, y, x), (k,), (r, s, c), pixel, weights)
+
+
 # Each with the values of n to try it at.
 KERNELS = {
     "storage": (storage(), [0, 1, 300]),
@@ -228,6 +249,9 @@ KERNELS = {
     "wide_depthwise": (depthwise(7), [4]),
     "convolution": (convolution(32), [0, 1, 7]),
     "first_convolution": (convolution(3, step=2, channels_first=True), [1, 9]),
+    "wide_convolution": (image_convolution(5, n, 5, 20, border=2, dilation=2), [3, 45]),
+    "byte_convolution": (image_convolution(3, n, 8, 20, types=(DType.uint8, DType.int8)), [2, 37]),
+    "transposition": (transposition(37), [1, 16, 45]),
     "float32_product": (product(FLOAT, FLOAT), [1, 70]),
     "bfloat16_product": (product(DType.bfloat16, DType.bfloat16), [19]),
     "mixed_product": (product(FLOAT, HALF, columns=1), [19]),

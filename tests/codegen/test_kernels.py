@@ -1,15 +1,13 @@
 """Every device gives the oracle's numbers, for kernels of every form and for every operator."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 
 from ostinato._api.providers import PROVIDERS, package
-from ostinato._errors import Unsupported
 from tests.codegen import kernels
 from tests.codegen.harness import check, check_operators, execute
 from tests.codegen.kernels import KERNELS, OPERATOR_TYPES
+from tests.codegen.webgpu.kernels import operator_groups
 
 
 @pytest.fixture(scope="module")
@@ -18,29 +16,18 @@ def device(provider):
     return package(name).open_device({"use_tf32": "0"}, 2)
 
 
-@contextmanager
-def if_supported(device):
-    """WGSL lacks some types, and says so."""
-    try:
-        yield
-    except Unsupported as error:
-        if device.description.target.device != "webgpu":
-            raise
-        pytest.skip(str(error))
-
-
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_the_oracle(device, name):
     kernel, sizes = KERNELS[name]
-    with if_supported(device):
-        for n in sizes:
-            check(device, kernel, n)
+    for n in sizes:
+        check(device, kernel, n)
 
 
 @pytest.mark.parametrize("dtype", OPERATOR_TYPES, ids=str)
 def test_every_operator_at_awkward_values(device, dtype):
-    with if_supported(device):
-        check_operators(device, kernels.operators(dtype))
+    is_webgpu = device.description.target.device == "webgpu"
+    for kernel in operator_groups(dtype) if is_webgpu else [kernels.operators(dtype)]:
+        check_operators(device, kernel)
 
 
 def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):

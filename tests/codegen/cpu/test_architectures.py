@@ -1,46 +1,12 @@
 """Kernels compile for every architecture and system. Those that this host can run stay inside their buffers."""
 
-import ctypes
-import dataclasses
-import mmap
-import sys
-
-import numpy as np
 import pytest
 
 from ostinato._devices import cpu
-from ostinato._devices.cpu.device import CpuDevice, Memory
 from ostinato._plan.plan import Target
 from tests.codegen import kernels
 from tests.codegen.harness import binary, check, check_operators, execute, implemented, random_arrays
 from tests.codegen.kernels import KERNELS, OPERATOR_TYPES
-
-
-class FencedDevice(CpuDevice):
-    """Puts each buffer right against a page that cannot be touched: before it if `is_low`, else after it."""
-
-    is_low = False
-
-    def allocate(self, nbytes, slot):
-        room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-        for fence in (0, mmap.PAGESIZE + room):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
-        start = mmap.PAGESIZE + (0 if self.is_low else room - nbytes)
-        return Memory(pages[start : start + nbytes])
-
-    def upload(self, weight):
-        memory = self.allocate(weight.nbytes, None)
-        memory.bytes[:] = weight.view(np.uint8)
-        return memory
-
-
-@pytest.fixture(params=["avx512", "avx2", "sse2", "neon"])
-def device(request):
-    host, target = cpu.open_device({}, 1), cpu.target_for(request.param, {})
-    if not host.can_run(target) or sys.platform == "win32":
-        pytest.skip(f"this host cannot run {request.param} between fences")
-    return FencedDevice(dataclasses.replace(host.description, target=target), 3)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -16,7 +16,7 @@ from ostinato._codegen.cpu.loops import Code, Instruction
 from ostinato._codegen.cpu.nests import merged, shared, spread, sweep, vector, vectors
 from ostinato._codegen.cpu.panels import Panels
 from ostinato._codegen.cpu.tile import Tile, tallest
-from ostinato._ir.dim import Axis, Dim, Extremum, at_most, ceil_divide, known_factor, less_than, never
+from ostinato._ir.dim import Axis, Dim, at_most, ceil_divide, known_factor, less_than, never
 from ostinato._ir.index import extents, loops, ravel, stride, volume
 from ostinato._ir.kernel import Buffer, Contraction, Read, Store
 from ostinato._ir.scalar import Accumulator, Computed
@@ -52,7 +52,8 @@ class _Tiling:
         self.lanes = min(code.machine.lanes(self.dtype), panels.width)
         self.step_bytes = panels.width * panels.dtype.itemsize
         self.streams = (
-            costs.usual(self.depth * panels.count * volume(panels.groups)) * self.step_bytes > _RESIDENT_BYTES
+            costs.usual(self.depth * panels.count * volume(panels.groups + panels.batch)) * self.step_bytes
+            > _RESIDENT_BYTES
         )
         self.heights = self._heights()
         self.height = self.heights[0]
@@ -144,7 +145,7 @@ class _Tiling:
         """Yields the panel's number of columns: a constant in each of two branches, where it can be one."""
         width = self.panels.width
         if not isinstance(self.columns, int):
-            yield self.code.named(Extremum(False, self.columns - panel * width, width), width + 1)
+            yield self.code.remaining(self.columns, panel * width, width)
             return
         whole, rest = divmod(self.columns, width)
         for columns, condition in (width, less_than(panel, whole)), (rest, at_most(whole, panel)):
@@ -163,9 +164,7 @@ class _Tiling:
 
     def _store(self, stores: tuple[Store, ...], first_row: Dim, first_column: Dim, columns: Dim) -> None:
         code, width = self.code, self.panels.width
-        is_whole = known_factor(self.rows) % self.height == 0
-        count = self.height if is_whole else Extremum(False, self.rows - first_row, self.height)
-        with code.span(0, count, self.height) as row:
+        with code.span(0, code.remaining(self.rows, first_row, self.height), self.height) as row:
             stores = substitute(stores, spread(first_row + row, self.store_rows))
             for group in sweep(code, columns, self.lanes, width // self.lanes if isinstance(columns, int) else 1):
                 points = (

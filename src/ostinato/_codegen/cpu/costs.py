@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ostinato._codegen.cpu.folds import outside_folds
 from ostinato._codegen.cpu.indices import Counter
@@ -40,12 +40,14 @@ def cycles(value: object, access: Callable[[Dim], int] = lambda offset: 1) -> Di
     return total(parts)
 
 
-def cycles_along(value: object, axis: Axis, lanes: int) -> float:
-    """The cost for each element of computing a term in vectors along an axis."""
+def cycles_along(value: object, axis: Axis, lanes: int, turnable: Collection[Dim] = ()) -> float:
+    """The cost for each element of computing a term in vectors along an axis. Some offsets may be read transposed."""
     places, lane = (probe := vector(Axis(axis.extent, "vector") * lanes, lanes, lanes)).places, probe.lane
     assert lane is not None
 
     def access(offset: Dim) -> int:
+        if offset in turnable:
+            return lanes.bit_length()
         return 1 if stride(substitute(offset, {axis: places}), lane) in (0, 1) else 2 * lanes
 
     extent = usual(axis.extent)

@@ -189,7 +189,8 @@ class Emitter(Indexer):
             scalars = (self.pure(Code.LANE, Type(value.type.dtype), value, detail=i) for i in range(lane.extent))
             places = (self.element(buffer, start + step * i) for i in range(lane.extent))
             return [partial(self.ordered, Code.STORE, place, each) for place, each in zip(places, scalars)]
-        masks = self._lane_mask(mask, lane)
+        is_whole = step == 1 and lane.extent == lane.width
+        masks = [mask] if is_whole and mask else self._lane_mask(mask, lane)
         if step == 1:
             return [partial(self.ordered, Code.STORE, self.element(buffer, start), value, *masks)]
         base, offsets = self._spread(buffer, offset)

@@ -6,6 +6,7 @@ contiguous and which masks are decided.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -16,7 +17,20 @@ import numpy as np
 from ostinato._codegen.cpu.builder import Builder
 from ostinato._codegen.cpu.loops import ADDRESS, SIZES, Code, Instruction, Machine, Type
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Atom, Axis, Dim, Extremum, Position, Quotient, Terms, always, bounds, less_than, terms
+from ostinato._ir.dim import (
+    Atom,
+    Axis,
+    Dim,
+    Extremum,
+    Position,
+    Quotient,
+    Terms,
+    always,
+    bounds,
+    known_factor,
+    less_than,
+    terms,
+)
 from ostinato._ir.kernel import Size
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Computed, Expr
@@ -66,6 +80,13 @@ class Indexer(Builder):
     def named(self, dim: Dim, extent: Dim) -> Dim:
         """A scalar index that is computed here, and of which only its extent is known from here on."""
         return dim if isinstance(dim, int) else Counter(extent, self.index(dim))
+
+    def remaining(self, extent: Dim, start: Dim, most: int) -> Dim:
+        """The length of the piece at `start` of an extent cut every `most` places, with its known factor in view."""
+        factor = math.gcd(known_factor(extent), most)
+        if bounds(extent)[1] <= most or factor == most:
+            return extent if bounds(extent)[1] <= most else most
+        return self.named(Extremum(False, (extent - start) // factor, most // factor), most // factor + 1) * factor
 
     def address(self, base: Instruction, offset: Dim, itemsize: int) -> Instruction:
         """Adds the outer loops' terms first, so that they leave the inner loops, and the constant last."""

@@ -139,7 +139,7 @@ class _Printer(OperatorPrinter):
         if code is Code.SCATTER:
             name = f"llvm.masked.scatter.{suffix(type)}.v{type.lanes}p0"
             self.call(NOTHING, name, value, self.addresses(type, address, rest[0]), "i32 1", _mask(type, rest[2:]))
-        elif mask and type.lanes > 1:
+        elif mask and mask[0].type.lanes > 1:
             self.call(NOTHING, f"llvm.masked.store.{suffix(type)}.p0", value, address, "i32 1", mask[0])
         else:
             head = self.enter(mask[0]) if mask else None

@@ -136,6 +136,9 @@ class OperatorPrinter:
                 return self._pack(type, operands)
             case Code.LANE:
                 return self._lane(operands[0], detail)
+            case Code.INTERLEAVE:
+                order = [detail * type.lanes // 2 + i // 2 + i % 2 * type.lanes for i in range(type.lanes)]
+                return self._shuffle(operands[0], order, operands[1])
             case Code.REDUCE:
                 return self._reduce(detail, operands[0])
             case Code.MULTIPLY_ADD:
@@ -223,9 +226,10 @@ class OperatorPrinter:
             x = self.operator(op, low.type, low, high)
         return self.operator(op, Type(x.type.dtype), self._lane(x, 0), self._lane(x, 1))
 
-    def _shuffle(self, x: Operand, lanes: Sequence[int]) -> Operand:
+    def _shuffle(self, x: Operand, lanes: Sequence[int], second: Operand | None = None) -> Operand:
         order = constant(Type(DType.int32, len(lanes)), np.array(lanes, np.int32).tobytes())
-        return self.assign(Type(x.type.dtype, len(lanes)), f"shufflevector {x}, {type_name(x.type)} poison, {order}")
+        sources = f"{x}, {second or Operand(x.type, 'poison')}"
+        return self.assign(Type(x.type.dtype, len(lanes)), f"shufflevector {sources}, {order}")
 
     def _lane(self, x: Operand, lane: int) -> Operand:
         return self.assign(Type(x.type.dtype), f"extractelement {x}, i32 {lane}") if x.type.lanes > 1 else x

@@ -62,13 +62,14 @@ class Code(Enum):
     # A mask is optional, and has the value's lanes. Lanes that it leaves out touch no memory, and are read as 0.
     LOAD = auto()  # address, mask: a scalar load has no mask
     GATHER = auto()  # address, offsets in elements, mask
-    STORE = auto()  # address, value, mask
+    STORE = auto()  # address, value, mask: which may be one bool for a whole vector
     SCATTER = auto()  # address, offsets in elements, value, mask: lanes are stored in order
     PREFETCH = auto()  # address [level of the cache]: a hint, whose address may be any
 
     SPLAT = auto()  # scalar
     PACK = auto()  # a scalar for each lane
     LANE = auto()  # vector [which]
+    INTERLEAVE = auto()  # a, b [0 for their low halves, 1 for their high ones]: a lane of each in turn
     REDUCE = auto()  # vector [ADD, MULTIPLY, MIN, MAX or, of bools, OR]
     MULTIPLY_ADD = auto()  # a, b, c: the float a * b + c, fused where the processor can
     BYTE_DOT = auto()  # a, b, c, all int32: c plus the products of a's four unsigned bytes and b's signed ones

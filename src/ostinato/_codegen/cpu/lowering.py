@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from ostinato._codegen import elementary
-from ostinato._codegen.cpu import attention, contraction, pointwise, rowwise
+from ostinato._codegen.cpu import attention, attention_tiles, contraction, pointwise, rowwise
 from ostinato._codegen.cpu.costs import in_symbols
 from ostinato._codegen.cpu.emitter import Emitter
 from ostinato._codegen.cpu.loops import Function, Machine
 from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
+from ostinato._codegen.cpu.reciprocals import with_reciprocals
+from ostinato._codegen.cpu.winograd import Winograd
 from ostinato._codegen.generator import Implementation, Scratch
 from ostinato._ir.dim import Dim, bounds
 from ostinato._ir.index import volume
@@ -35,20 +37,24 @@ class LoopGenerator:
 
     def implement(self, kernel: Kernel, name: str) -> Implementation:
         native = {Op.ROUND_FLOAT16} if self.machine.has_float16 else set()
-        kernel = rowwise.with_reciprocals(kernel) if isinstance(kernel, Rowwise) else kernel
-        buffers, kernel = len(kernel.buffers), elementary.expand(kernel, elementary.EXPANSIONS.keys() - native)
+        buffers, kernel = len(kernel.buffers), with_reciprocals(kernel)
+        return self._implement(elementary.expand(kernel, elementary.EXPANSIONS.keys() - native), name, buffers)
+
+    def _implement(self, kernel: Kernel, name: str, buffers: int) -> Implementation:
+        """Scratch buffers are numbered from `buffers`."""
         match kernel:
             case Contraction():
                 return self._contraction(contraction.with_fewest_batches(kernel), name, buffers)
             case Attention():
                 return Implementation((self._attention(kernel, name),))
-            case Rowwise():
-                lowering = partial(rowwise.lower, kernel=kernel)
-            case Pointwise(stores, axes):
-                lowering = partial(pointwise.lower, points=Points(stores, axes))
-            case Serial(stores, axes, steps):
-                lowering = partial(pointwise.lower, points=Points(stores, axes, steps))
-        return Implementation(((self._variant(kernel, name, lowering),),))
+        return Implementation((self._stage(kernel, name),))
+
+    def _stage(self, kernel: Kernel, name: str) -> tuple[Variant]:
+        if isinstance(kernel, Rowwise):
+            return (self._variant(kernel, name, partial(rowwise.lower, kernel=kernel)),)
+        assert isinstance(kernel, Pointwise | Serial)
+        points = Points(kernel.stores, kernel.axes, kernel.steps if isinstance(kernel, Serial) else ())
+        return (self._variant(kernel, name, partial(pointwise.lower, points=points)),)
 
     def _variant(self, kernel: Kernel, name: str, lowering: Lowering, *limits: tuple[Dim, int]) -> Variant:
         code = Emitter(self.machine, kernel.written)
@@ -56,26 +62,38 @@ class LoopGenerator:
         return Variant(self.print(Function(name, code.body)), (parts,), limits)
 
     def _contraction(self, kernel: Contraction, name: str, buffers: int) -> Implementation:
+        if winograd := Winograd.of(kernel, buffers):
+            return self._winograd(winograd, name)
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
         if is_packed_ahead(kernel):
-            tiled = partial(contraction.lower, kernel=kernel, panels=panels, packed=source)
-            return Implementation(((self._variant(kernel, name, tiled),),), {source.position: panels.pack})
+            return Implementation((self._tiled(kernel, name, panels, source),), {source.position: panels.pack})
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:
-            return self.implement(_untiled(kernel), name)
+            return Implementation((self._stage(_untiled(kernel), name),))
         packed = Buffer(buffers, source.dtype, panels.size, False)
-        pack = self._variant(kernel, f"{name}_pack", partial(pointwise.lower, points=panels.packing(kernel, packed)))
-        multiply = self._variant(kernel, name, partial(contraction.lower, kernel=kernel, panels=panels, packed=packed))
-        return Implementation(
-            ((pack,), (multiply,)), scratch=(Scratch(in_symbols(panels.size) * source.dtype.itemsize),)
+        stages = self._stage(panels.packing(kernel, packed), f"{name}_pack"), self._tiled(kernel, name, panels, packed)
+        return Implementation(stages, scratch=_scratch(packed))
+
+    def _tiled(self, kernel: Contraction, name: str, panels: Panels, packed: Buffer) -> tuple[Variant]:
+        return (self._variant(kernel, name, partial(contraction.lower, kernel=kernel, panels=panels, packed=packed)),)
+
+    def _winograd(self, winograd: Winograd, name: str) -> Implementation:
+        products = winograd.products()
+        panels, weights = Panels.of(products, self.machine), products.right.buffer
+        stages = (
+            self._stage(winograd.inputs(), f"{name}_inputs"),
+            self._tiled(products, name, panels, weights),
+            self._stage(winograd.outputs(), f"{name}_outputs"),
         )
+        packings = {weights.position: lambda flat: panels.pack(winograd.weights(flat))}
+        return Implementation(stages, packings, _scratch(*winograd.scratch))
 
     def _attention(self, kernel: Attention, name: str) -> tuple[Variant, ...]:
         queries, lanes = in_symbols(kernel.queries.extent), self.machine.lanes()
         fewest, most = bounds(queries)
         choices: list[tuple[int, Lowering]] = [
-            (max(lanes // 8, 1), partial(attention.lower_few, kernel=kernel)),
-            (lanes, partial(attention.lower_many, kernel=kernel, across=1)),
-            (most, partial(attention.lower_many, kernel=kernel, across=2)),
+            (max(lanes // 8, 1), partial(attention.lower, kernel=kernel)),
+            (lanes, partial(attention_tiles.lower, kernel=kernel, across=1)),
+            (most, partial(attention_tiles.lower, kernel=kernel, across=2)),
         ]
         variants: list[Variant] = []
         for limit, lowering in choices:
@@ -84,6 +102,10 @@ class LoopGenerator:
             if limit >= fewest:
                 variants.append(self._variant(kernel, name, lowering, (queries, limit)))
         return tuple(variants)
+
+
+def _scratch(*buffers: Buffer) -> tuple[Scratch, ...]:
+    return tuple(Scratch(in_symbols(buffer.size) * buffer.dtype.itemsize) for buffer in buffers)
 
 
 def _untiled(kernel: Contraction) -> Kernel:

@@ -9,11 +9,10 @@ import numpy as np
 
 from ostinato._codegen.cpu.loops import Machine
 from ostinato._codegen.cpu.nests import merged, spread
-from ostinato._codegen.cpu.pointwise import Points
 from ostinato._dtypes import Array, DType
 from ostinato._ir.dim import Axis, Dim, ceil_divide, known_factor, less_than, product
 from ostinato._ir.index import loops, ravel, stride, volume
-from ostinato._ir.kernel import Axes, Buffer, Contraction, Read, Store
+from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
 from ostinato._ir.term import substitute
 
@@ -77,14 +76,14 @@ class Panels:
             packed[:, :, panel, :, : part.shape[-1]] = part
         return packed.reshape(-1)
 
-    def packing(self, kernel: Contraction, packed: Buffer) -> Points:
+    def packing(self, kernel: Contraction, packed: Buffer) -> Pointwise:
         """Does at run time what `pack` does for weights."""
         panel, place = Axis(self.count, "panel"), Axis(self.width, "place")
         axes = *self.batch, *self.groups, panel, *self.depth, place
         column = panel * self.width + place
         value = masked(kernel.right, (less_than(column, volume(self.columns)),))
         offset = ravel(axes, [axis.extent for axis in axes])
-        return Points((Store(packed, offset, substitute(value, spread(column, self.columns))),), axes)
+        return Pointwise((Store(packed, offset, substitute(value, spread(column, self.columns))),), axes)
 
 
 def is_packed_ahead(kernel: Contraction) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ostinato._codegen.cpu import costs
 from ostinato._codegen.cpu.emitter import Emitter
 from ostinato._codegen.cpu.folds import folded, is_window, with_own_axes
-from ostinato._codegen.cpu.nests import merged, nest, shared, sweep
-from ostinato._ir.dim import Axis, Dim, Extremum, at_most, bounds, ceil_divide, known_factor, less_than, never, product
+from ostinato._codegen.cpu.nests import Vector, merged, nest, shared, sweep
+from ostinato._codegen.cpu.transposition import crosswise, turned
+from ostinato._ir.dim import Axis, Dim, Extremum, at_most, bounds, ceil_divide, less_than, never, product
 from ostinato._ir.index import extents, loops, stride, volume
 from ostinato._ir.kernel import Axes, Fold, Read, Store
 from ostinato._ir.scalar import Computed
@@ -20,6 +21,9 @@ Stores = tuple[Store, ...]
 
 # Work that makes the bookkeeping for one unit negligible.
 _UNIT_CYCLES = 2048
+_BLOCK_SPAN = 1024
+# Longer code than this is not written out several times.
+_MOST_UNROLLED_CYCLES = 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class Points:
     axes: Axes
     steps: Axes = ()
 
+    @property
+    def updates(self) -> bool:
+        """Whether it reads what it stores, and so must make each store once and in its turn."""
+        return bool({store.buffer for store in self.stores} & {read.buffer for read in find(self.stores, Read)})
+
     def simplified(self) -> Points:
         axes, stores = merged(self.axes, with_own_axes(self.stores))
         steps, stores = merged(self.steps, stores)
@@ -38,8 +47,18 @@ class Points:
     def cheapest_axis(self, lanes: int) -> tuple[Axis | None, float]:
         """The axis to make vectors along, if any, and the cost for each element."""
         options: list[tuple[Axis | None, float]] = [(None, costs.usual(costs.cycles(self.stores)))]
-        options += [(axis, costs.cycles_along(self.stores, axis, lanes)) for axis in self.axes]
+        for axis in self.axes:
+            across = self.crosswise_axis(axis, lanes)
+            turnable = [] if across is None else [read.offset for read in crosswise(self.stores, axis, across)]
+            options.append((axis, costs.cycles_along(self.stores, axis, lanes, turnable)))
         return min(reversed(options), key=lambda option: option[1])
+
+    def crosswise_axis(self, along: Axis, lanes: int) -> Axis | None:
+        """Another axis, along which some of the reads are dense."""
+        if self.steps or self.updates or lanes == 1 or costs.usual(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES:
+            return None
+        others = (axis for axis in self.axes if axis is not along and bounds(axis.extent)[1] >= lanes)
+        return next((axis for axis in others if crosswise(self.stores, along, axis)), None)
 
 
 def lower(code: Emitter, points: Points) -> Dim:
@@ -51,11 +70,12 @@ def lower(code: Emitter, points: Points) -> Dim:
         along = points.axes[-1] if points.axes else Axis(1, "point")
     others = tuple(axis for axis in points.axes if axis is not along)
     cost = costs.cycles(points.stores) * volume(points.steps)
-    sliding = _sliding_axis(points.stores, others)
-    if sliding is None:
-        units = _spans(code, points, along, width, cost)
+    if (across := _sliding_axis(points.stores, () if points.updates else others)) is not None:
+        units = _blocks(code, points, along, width, across, _block_size(across.extent, code.machine.registers // 4))
+    elif (across := points.crosswise_axis(along, width)) is not None:
+        units = _blocks(code, points, along, width, across, width)
     else:
-        units = _windows(code, points, along, width, sliding)
+        units = _spans(code, points, along, width, cost)
     return costs.parts(units, volume(others) * ceil_divide(along.extent, width) * cost)
 
 
@@ -68,19 +88,11 @@ def _spans(code: Emitter, points: Points, along: Axis, width: int, cost: Dim) ->
     is_whole = bounds(along.extent)[1] <= span * (1 if volume(others) == 1 else 4)
     shape = *extents(others), 1 if is_whole else ceil_divide(along.extent, span)
     with shared(code, shape) as (*index, piece):
-        count = along.extent if is_whole else _rest(code, along.extent, piece * span, span)
+        count = along.extent if is_whole else code.remaining(along.extent, piece * span, span)
         stores = substitute(points.stores, dict(zip(others, index)))
-        for each in sweep(code, count, width, unroll):
-            _make(code, stores, points.steps, [{along: piece * span + places.places} for places in each])
+        for vectors in sweep(code, count, width, unroll):
+            _make(code, [substitute(stores, {along: piece * span + each.places}) for each in vectors], points.steps)
     return product(shape)
-
-
-def _rest(code: Emitter, extent: Dim, start: Dim, span: int) -> Dim:
-    """The length of the span at `start`, with the factors that are known of it kept in view."""
-    factor = math.gcd(known_factor(extent), span)
-    if factor == span:
-        return span
-    return code.named(Extremum(False, (extent - start) // factor, span // factor), span // factor + 1) * factor
 
 
 def _unroll(points: Points, width: int) -> int:
@@ -89,7 +101,7 @@ def _unroll(points: Points, width: int) -> int:
         return 1
     if find(points.stores, Fold):
         return 4
-    return 2 if 8 < costs.usual(costs.cycles(points.stores)) < 64 else 1
+    return 2 if 8 < costs.usual(costs.cycles(points.stores)) < _MOST_UNROLLED_CYCLES else 1
 
 
 def _sliding_axis(stores: Stores, axes: Axes) -> Axis | None:
@@ -102,16 +114,17 @@ def _sliding_axis(stores: Stores, axes: Axes) -> Axis | None:
     return None
 
 
-def _windows(code: Emitter, points: Points, along: Axis, width: int, sliding: Axis) -> Dim:
-    """A unit of work is a block of neighbouring windows, whose sums stay in registers."""
-    others = tuple(axis for axis in points.axes if axis not in (along, sliding))
-    size = _block_size(sliding.extent, code.machine.registers // 4)
-    shape = *extents(others), ceil_divide(sliding.extent, size)
-    with shared(code, shape) as (*index, block):
+def _blocks(code: Emitter, points: Points, along: Axis, width: int, across: Axis, size: int) -> Dim:
+    """A unit of work is a block of neighbours on a second axis, which share what they read."""
+    others = tuple(axis for axis in points.axes if axis not in (along, across))
+    span = max(_BLOCK_SPAN // width, 1) * width
+    shape = *extents(others), ceil_divide(along.extent, span), ceil_divide(across.extent, size)
+    with shared(code, shape) as (*index, piece, block):
         stores = substitute(points.stores, dict(zip(others, index)))
-        for places in _block(code, sliding.extent, block, size):
-            for (each,) in sweep(code, along.extent, width, 1):
-                _make(code, stores, points.steps, [{along: each.places, sliding: place} for place in places])
+        for rows in _block(code, across.extent, block, size):
+            for (each,) in sweep(code, code.remaining(along.extent, piece * span, span), width, 1):
+                places = Vector(piece * span + each.start, each.lane)
+                _make(code, turned(code, stores, along, places, across, rows), points.steps)
     return product(shape)
 
 
@@ -130,9 +143,9 @@ def _block(code: Emitter, extent: Dim, block: Dim, size: int) -> Iterator[list[D
             yield [place]
 
 
-def _make(code: Emitter, stores: Stores, steps: Axes, points: Sequence[Mapping[Axis, Dim]]) -> None:
-    stores = tuple(store for point in points for store in substitute(stores, point))
-    if not {store.buffer for store in stores} & {read.buffer for read in find(stores, Read)}:
+def _make(code: Emitter, points: Sequence[Stores], steps: Axes) -> None:
+    stores = tuple(store for point in points for store in point)
+    if not Points(stores, ()).updates:
         stores = folded(code, stores)
     with nest(code, steps) as index:
         code.store(*folded(code, substitute(stores, index)))

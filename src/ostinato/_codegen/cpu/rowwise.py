@@ -7,7 +7,7 @@ from functools import reduce
 
 from ostinato._codegen.cpu import costs, pointwise
 from ostinato._codegen.cpu.emitter import Emitter, given, read
-from ostinato._codegen.cpu.folds import outside_folds, start
+from ostinato._codegen.cpu.folds import start
 from ostinato._codegen.cpu.indices import Lane
 from ostinato._codegen.cpu.nests import Vector, merged, nest, shared, sweep, vector
 from ostinato._codegen.cpu.pointwise import Points, Stores
@@ -17,30 +17,12 @@ from ostinato._ir.index import extents, stride, volume
 from ostinato._ir.kernel import Axes, Fold, Rowwise, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Expr
-from ostinato._ir.term import Term, find, postorder, substitute, terms_in, transform
+from ostinato._ir.term import find, postorder, substitute, terms_in
 
 _ACCUMULATORS = 4
 _ACROSS_LANES_CYCLES = 12
 # A value that costs more than this is kept between passes over a row.
 _RECOMPUTE_CYCLES = 8
-
-
-def with_reciprocals(kernel: Rowwise) -> Rowwise:
-    """Multiplies in place of dividing by what follows from a row's sum, whose last bit was never promised."""
-
-    def rule(term: Term) -> Term:
-        match term:
-            case Apply(dtype, Op.DIVIDE, (dividend, divisor)) if dtype.is_float and _per_element(dividend, kernel):
-                sums = [each for each in outside_folds(divisor) if isinstance(each, Fold)]
-                if sums and all(each.op is Op.ADD for each in sums) and not _per_element(divisor, kernel):
-                    return dividend * (1 / divisor)
-        return term
-
-    return transform(kernel, rule)
-
-
-def _per_element(value: Expr, kernel: Rowwise) -> bool:
-    return any(term in kernel.columns for term in outside_folds(value))
 
 
 def lower(code: Emitter, kernel: Rowwise) -> Dim:
@@ -54,7 +36,7 @@ def lower(code: Emitter, kernel: Rowwise) -> Dim:
     work = (*(fold.body for fold in folds), *(stores if kernel.per_element else ()))
     work = substitute(work, {fold: start(fold) for fold in folds})
     cost = costs.cycles_along(work, columns[-1], lanes) + _ACROSS_LANES_CYCLES * len(folds) / length
-    if Points(work, rows).cheapest_axis(lanes)[1] < cost:  # type: ignore[arg-type]
+    if min([costs.usual(costs.cycles(work)), *(costs.cycles_along(work, axis, lanes) for axis in rows)]) < cost:
         return pointwise.lower(code, across)
     with shared(code, extents(rows)) as index:
         lower_row(code, substitute(stores, dict(zip(rows, index))), columns, kernel.per_element)

@@ -1,0 +1,31 @@
+"""Multiplies in place of dividing, which is several times slower, where the last bit was never promised."""
+
+from __future__ import annotations
+
+from ostinato._codegen.cpu.folds import outside_folds
+from ostinato._ir.kernel import Axes, Fold, Kernel, Rowwise
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Apply, Const, Expr
+from ostinato._ir.term import Term, transform
+
+
+def with_reciprocals(kernel: Kernel) -> Kernel:
+    columns = kernel.columns if isinstance(kernel, Rowwise) else ()
+
+    def rule(term: Term) -> Term:
+        match term:
+            case Apply(_, Op.ERF | Op.TANH as op, (Apply(_, Op.DIVIDE, (x, Const() as divisor)),)):
+                return Expr.apply(op, x * (1 / divisor)) if 1e-30 < abs(divisor.value) < 1e30 else term
+            case Apply(dtype, Op.DIVIDE, (x, divisor)) if dtype.is_float and _varies(x, columns):
+                return x * (1 / divisor) if _follows_from_sums(divisor) and not _varies(divisor, columns) else term
+        return term
+
+    return transform(kernel, rule)
+
+
+def _varies(value: Expr, columns: Axes) -> bool:
+    return any(term in columns for term in outside_folds(value))
+
+
+def _follows_from_sums(value: Expr) -> bool:
+    return {term.op for term in outside_folds(value) if isinstance(term, Fold)} == {Op.ADD}

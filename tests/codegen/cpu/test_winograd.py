@@ -1,0 +1,38 @@
+import pytest
+
+from ostinato._dtypes import DType
+from tests.codegen.harness import check, implemented
+from tests.codegen.kernels import FLOAT, HALF, image_convolution, n
+
+# The maps of squares of 4 cancel terms that are some tens of times the result.
+TOLERANCE = 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes"),
+    [
+        (image_convolution(9, n, 32, 40), [0, 1, 4, 14]),
+        (image_convolution(n + 2, 13, 40, 32, border=0, types=(HALF, HALF)), [1, 6]),
+        (image_convolution(3, n, 48, 36, border=2), [1, 7]),
+        (image_convolution(5, 5, 32, 32), [0]),
+    ],
+)
+def test_a_convolution_in_three_stages_agrees_with_the_oracle(host, kernel, sizes):
+    assert len(implemented(kernel, host.description.target).stages) == 3
+    for host.is_low in (False, True):
+        for size in sizes:
+            check(host, kernel, size, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        image_convolution(20, 20, 8, 64),
+        image_convolution(20, 20, 32, 32, dilation=2),
+        image_convolution(20, 20, 32, 32, types=(DType.float64, DType.float64)),
+        image_convolution(1, 200, 32, 32, types=(FLOAT, FLOAT)),
+    ],
+    ids=["few channels", "dilated", "float64", "one row"],
+)
+def test_other_convolutions_stay_direct(host, kernel):
+    assert len(implemented(kernel, host.description.target).stages) == 1
