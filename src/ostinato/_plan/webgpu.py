@@ -7,6 +7,9 @@ PIECE_BYTES = 128 << 20
 DEFAULT_BINDINGS = 8
 MANY_BINDINGS = 28
 
+# A target's architecture is the kind of adapter that its tiles are chosen for. With none, they suit any.
+SOFTWARE = "software"
+ARCHITECTURES = ("discrete", "integrated", "", SOFTWARE)
 FEATURES = ("f16", "many_bindings", "subgroups")
 
 # Browsers need this line before a subgroup operation, and wgpu rejects it.

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from ostinato._codegen.generator import Implementation, Scratch
 from ostinato._codegen.webgpu.attention import attention
 from ostinato._codegen.webgpu.contraction import Product
+from ostinato._codegen.webgpu.gathers import gathered
 from ostinato._codegen.webgpu.pointwise import pointwise
 from ostinato._codegen.webgpu.rowwise import rowwise
-from ostinato._codegen.webgpu.shader import Draft, variants
+from ostinato._codegen.webgpu.shader import Draft, bindings_allowed, least_pieces, variants
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Attention, Buffer, Contraction, Kernel, Pointwise, Rowwise, Serial
 from ostinato._ir.scalar import Expr
 from ostinato._ir.term import walk
-from ostinato._plan.plan import Target, Variant
+from ostinato._plan.plan import Target
 
 
 @dataclass(frozen=True)
@@ -35,29 +36,49 @@ class WebGpuGenerator:
                 f"kernel '{name}' computes in float64, which WebGPU does not have. "
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
-
-        def stage(drafts: Sequence[Draft], buffers: Sequence[Buffer] = kernel.buffers) -> tuple[Variant, ...]:
-            return variants(name, drafts, buffers, kernel.can_fault, self.target)
-
-        has_subgroups = "subgroups" in self.target.features
-        match kernel:
-            case Pointwise() | Serial():
-                return Implementation((stage([pointwise(kernel)]),))
-            case Rowwise():
-                return Implementation((stage(rowwise(kernel, has_subgroups)),))
-            case Attention():
-                return Implementation((stage([attention(kernel, has_subgroups)]),))
-        assert isinstance(kernel, Contraction)
+        if not isinstance(kernel, Contraction):
+            return self._with_gathers(kernel, name)
         if kernel.left.dtype.itemsize != 4:
-            return self.implement(kernel.decomposed(), name)
-        product = Product(kernel)
-        panels, scratch = product.operands.panels, product.scratch
+            return self._with_gathers(kernel.decomposed(), name)
+        product = Product(kernel, self.target.architecture)
+        panels, pieces = product.operands.panels, least_pieces(product.buffers)
         return Implementation(
-            tuple(stage(drafts, product.buffers) for drafts in product.stages()),
+            tuple(variants(name, drafts, pieces, self.target) for drafts in product.stages()),
             {kernel.right.buffer.position: panels} if panels else {},
-            (Scratch(scratch.size * scratch.dtype.itemsize),) if scratch else (),
+            _scratch(product.buffers[len(kernel.buffers) :]),
         )
+
+    def _with_gathers(self, kernel: Kernel, name: str) -> Implementation:
+        stages, scratch, count = [], list[Buffer](), len(kernel.buffers)
+        while table := self._table_too_large(kernel):
+            parts = gathered(kernel, table, count + len(scratch))
+            for stage, window in parts.stages:
+                pieces = least_pieces(stage.buffers) | {table: window}
+                stages.append(variants(name, [pointwise(stage)], pieces, self.target))
+            kernel, scratch = parts.kernel, scratch + parts.scratch
+        last = variants(name, self._drafts(kernel), least_pieces(kernel.buffers), self.target)
+        return Implementation((*stages, last), scratch=_scratch(scratch))
+
+    def _table_too_large(self, kernel: Kernel) -> Buffer | None:
+        pieces = least_pieces(kernel.buffers)
+        fits = sum(map(len, pieces.values())) + kernel.can_fault <= bindings_allowed(self.target)
+        if fits or not isinstance(kernel, Pointwise | Rowwise):
+            return None
+        return next((buffer for buffer in kernel.buffers if buffer.constant and len(pieces[buffer]) > 1), None)
+
+    def _drafts(self, kernel: Kernel) -> list[Draft]:
+        has_subgroups = "subgroups" in self.target.features
+        if isinstance(kernel, Rowwise):
+            return rowwise(kernel, has_subgroups)
+        if isinstance(kernel, Attention):
+            return [attention(kernel, has_subgroups)]
+        assert isinstance(kernel, Pointwise | Serial)
+        return [pointwise(kernel)]
 
 
 def generator(target: Target) -> WebGpuGenerator:
     return WebGpuGenerator(target)
+
+
+def _scratch(buffers: Sequence[Buffer]) -> tuple[Scratch, ...]:
+    return tuple(Scratch(buffer.size * buffer.dtype.itemsize) for buffer in buffers)

@@ -7,7 +7,8 @@ scores one key. Then each adds a slice of the tile's weighted values into one qu
 from __future__ import annotations
 
 from ostinato._codegen.webgpu.pointwise import store_sums
-from ostinato._codegen.webgpu.printer import LANES, Printer, Variable, local, point
+from ostinato._codegen.webgpu.printer import Printer, Variable
+from ostinato._codegen.webgpu.quads import LANES, local, point
 from ostinato._codegen.webgpu.shader import Draft, entry_point
 from ostinato._codegen.webgpu.teams import Team
 from ostinato._dtypes import DType
@@ -30,9 +31,6 @@ def attention(kernel: Attention, has_subgroups: bool) -> Draft:
     vectors = 2 if bounds(kernel.queries.extent)[1] > 64 else 1
     main, groups = _main(kernel, team, vectors)
     functions = [
-        f"var<workgroup> weights: array<vec4<f32>, {vectors * _THREADS}>;",
-        f"var<workgroup> partials: array<vec4<f32>, {4 * _THREADS}>;",
-        main,
         _reader(kernel, "query", kernel.query, kernel.queries, kernel.depth),
         _reader(kernel, "key", kernel.key, kernel.keys, kernel.depth),
         _reader(kernel, "value", kernel.value, kernel.keys, kernel.width),
@@ -42,7 +40,7 @@ def attention(kernel: Attention, has_subgroups: bool) -> Draft:
         team.function("team_max", "vec4<f32>", "max(a, b)"),
         team.function("team_add", "vec4<f32>", "a + b"),
     ]
-    return Draft("\n\n".join(functions), groups)
+    return Draft.of(main, groups, functions)
 
 
 def _place(kernel: Attention, **axes: Axis) -> dict[Term, object]:
@@ -58,7 +56,7 @@ def _reader(kernel: Attention, name: str, read: Read, rows: Axis, columns: Axis)
         element = substitute(read, _place(kernel, row=rows) | {columns: column})
         lanes.append(masked(element, (less_than(column, columns.extent),)))
     with code.block(f"fn read_{name}(batch: i32, row: i32, quad: i32) -> vec4<f32>"):
-        code.line(f"return vec4({', '.join(code.values(lanes))});")
+        code.return_quad(lanes)
     return code.text
 
 
@@ -82,10 +80,12 @@ def _finish(kernel: Attention) -> str:
     return code.text
 
 
-def _main(kernel: Attention, team: Team, vectors: int) -> tuple[str, Dim]:
+def _main(kernel: Attention, team: Team, vectors: int) -> tuple[Printer, Dim]:
     code, queries, keys = Printer(), kernel.queries.extent, kernel.keys.extent
     tiles, quads = ceil_divide(queries, 4 * vectors), -(-bounds(kernel.width.extent)[1] // 4)
     groups, slices = volume(kernel.batch) * tiles, _THREADS // max(quads, 1)
+    code.line(f"var<workgroup> weights: array<vec4<f32>, {vectors * _THREADS}>;")
+    code.line(f"var<workgroup> partials: array<vec4<f32>, {4 * _THREADS}>;\n")
     with entry_point(code, _THREADS, groups, team.shuffles) as (group, thread):
         code.declare("batch", group // tiles, volume(kernel.batch))
         first = 4 * vectors * code.declare("tile", group % tiles, tiles)
@@ -105,7 +105,7 @@ def _main(kernel: Attention, team: Team, vectors: int) -> tuple[str, Dim]:
             code.line("workgroupBarrier();")
         for vector in range(vectors):
             _merge_slices(code, team, vector, quads, slices, queries - first)
-    return code.text, groups
+    return code, groups
 
 
 def _weigh_keys(code: Printer, kernel: Attention, team: Team, vectors: int) -> None:

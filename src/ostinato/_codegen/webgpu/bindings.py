@@ -7,14 +7,17 @@ whatever types the adapter has, and comes in pieces if one binding cannot hold i
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ostinato._codegen.webgpu.operators import TYPES
-from ostinato._codegen.webgpu.printer import LANES
+from ostinato._codegen.webgpu.quads import LANES
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer
 from ostinato._plan.webgpu import PIECE_BYTES, binding_name
+
+# The pieces of each buffer that a shader binds.
+Pieces = Mapping[Buffer, range]
 
 # From the low bits of a word to the compute type, and back.
 _DECODE = {
@@ -35,17 +38,15 @@ _ENCODE = {
 }
 
 
-def bind(
-    source: str, buffers: Sequence[Buffer], pieces: Mapping[Buffer, int], f16: bool
-) -> tuple[dict[str, str], list[str]]:
+def bind(source: str, pieces: Pieces, f16: bool) -> tuple[dict[str, str], list[str]]:
     """The declaration of each variable that a source needs, by name, and the functions that it calls to reach them."""
-    variables, functions = {}, []
+    variables, functions = {}, list[str]()
     if rows := re.findall(r"\bsizes\[(\d+)\]", source):
         variables["sizes"] = f"var<uniform> sizes: array<vec4<i32>, {max(map(int, rows)) + 1}>;"
     if "&fault" in source:
         variables["fault"] = "var<storage, read_write> fault: atomic<i32>;"
     calls = re.findall(r"\b(read|write)(\d+)(x4)?\(", source)
-    for buffer in buffers:
+    for buffer in pieces:
         uses = frozenset(verb + width for verb, position, width in calls if int(position) == buffer.position)
         if uses:
             is_native = buffer.dtype.itemsize >= 4 or (f16 and buffer.dtype is DType.float16)
@@ -60,7 +61,7 @@ class _Layout:
     """A buffer as an array of cells."""
 
     buffer: Buffer
-    pieces: int
+    pieces: range
     uses: frozenset[str]
 
     @property
@@ -91,7 +92,7 @@ class _Layout:
 
     def declarations(self) -> Iterator[tuple[str, str]]:
         access = "read_write" if self.uses & {"write", "writex4"} else "read"
-        for piece in range(self.pieces):
+        for piece in self.pieces:
             name = binding_name(self.buffer.position, piece)
             yield name, f"var<storage, {access}> {name}: array<{self.cell[0]}>;"
 
@@ -112,11 +113,11 @@ class _Layout:
 
     def at(self, index: str, statement: str) -> str:
         """A statement, with the cell at an index in the place of each `CELL`."""
-        names = [binding_name(self.buffer.position, piece) for piece in range(self.pieces)]
-        if self.pieces == 1:
+        names = [binding_name(self.buffer.position, piece) for piece in self.pieces]
+        if self.pieces == range(1):
             return statement.replace("CELL", f"{names[0]}[{index}]")
         cells = PIECE_BYTES // self.cell[1]
-        labels = [*(f"case {piece}" for piece in range(self.pieces - 1)), "default"]
+        labels = [*(f"case {piece}" for piece in self.pieces[:-1]), "default"]
         cases = (
             f"  {label}: {{ {statement.replace('CELL', name + '[place]')} }}" for label, name in zip(labels, names)
         )

@@ -27,12 +27,24 @@ fn lesser(a: f32, b: f32) -> f32 { return select(from_bits(0x7fc00000u), min(a, 
 
 fn greater(a: f32, b: f32) -> f32 { return select(from_bits(0x7fc00000u), max(a, b), ordered(a, b)); }
 
+fn multiply_by_zero(a: f32, b: f32) -> f32 {
+  let zero = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
+  return from_bits(select(0x7fc00000u, zero, (size_bits(a) | size_bits(b)) < 0x7f800000u));
+}
+
 fn divide(a: f32, b: f32) -> f32 {
   // The hardware's quotient may be two places off, which would show in floor(6 / 3).
   let rough = a / b;
   let error = fma(-rough, b, a);
   let refined = fma(error, 1.0 / b, rough);
   return select(rough, refined, size_bits(fma(-refined, b, a)) < min(size_bits(error), 0x7f800000u));
+}
+
+fn square_root(x: f32) -> f32 {
+  let rough = sqrt(x);
+  let error = fma(-rough, rough, x);
+  let refined = fma(error, 0.5 / rough, rough);
+  return select(rough, refined, size_bits(fma(-refined, refined, x)) < min(size_bits(error), 0x7f800000u));
 }
 
 fn remainder(a: f32, b: f32) -> f32 {

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ostinato._codegen.webgpu.operators import TYPES
-from ostinato._codegen.webgpu.printer import Printer, constant_part, in_quads, local, point
+from ostinato._codegen.webgpu.printer import Printer
+from ostinato._codegen.webgpu.quads import constant_part, in_quads, local, point
 from ostinato._dtypes import Array
 from ostinato._ir.dim import MAX_SIZE, Dim, Symbol, bounds, ceil_divide, less_than, minimum, product, terms, total
 from ostinato._ir.index import extents, loops, ravel, volume
@@ -76,16 +77,17 @@ class Operands:
             locate.line(f"return {place}({', '.join(map(locate.index, parts))});")
         code = Printer()
         with code.block(f"fn left(batch: i32, row: i32, place: {place}, depth: i32) -> {self.vector}"):
-            self._return(code, [self._at_depth(read, step) for step in self._steps()])
+            depth = local(ceil_divide(volume(kernel.depth), 4), "depth")
+            code.return_quad([self._at_depth(read, 4 * depth + lane) for lane in range(4)])
         return [locate.text, code.text]
 
     def _right(self) -> str:
-        """Gives four steps of the depth, for one quad of the columns."""
-        code, columns = Printer(), volume(self.kernel.columns)
-        quad = local(ceil_divide(columns, 4), "quad")
-        with code.block(f"fn right(batch: i32, depth: i32, quad: i32) -> array<{self.vector}, 4>"):
-            rows = [[self._weight(step, 4 * quad + lane) for lane in range(4)] for step in self._steps()]
-            code.line(f"return array({', '.join(self._vector(code, row) for row in rows)});")
+        """Gives a quad of the columns, at one step of the depth."""
+        code, kernel = Printer(), self.kernel
+        step = local(4 * ceil_divide(volume(kernel.depth), 4), "step")
+        quad = local(ceil_divide(volume(kernel.columns), 4), "quad")
+        with code.block(f"fn right(batch: i32, step: i32, quad: i32) -> {self.vector}"):
+            code.return_quad([self._weight(step, 4 * quad + lane) for lane in range(4)])
         return code.text
 
     def _weight(self, step: Dim, column: Dim) -> Expr:
@@ -97,15 +99,6 @@ class Operands:
         offset = ravel((batch, column // width, step, column % width), self.panels.shape)
         return Read(kernel.right.dtype, (), self.buffer, offset)
 
-    def _steps(self) -> list[Dim]:
-        return [4 * local(ceil_divide(volume(self.kernel.depth), 4), "depth") + lane for lane in range(4)]
-
     def _at_depth(self, read: Expr, step: Dim) -> Expr:
         depth = self.kernel.depth
         return masked(substitute(read, point(depth, step)), (less_than(step, volume(depth)),))
-
-    def _return(self, code: Printer, lanes: list[Expr]) -> None:
-        code.line(f"return {self._vector(code, lanes)};")
-
-    def _vector(self, code: Printer, lanes: list[Expr]) -> str:
-        return code.quad(code.values(lanes))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ostinato._codegen.webgpu.printer import LANES, Printer, Variable, in_quads, local, point
+from ostinato._codegen.webgpu.printer import Printer, Variable
+from ostinato._codegen.webgpu.quads import LANES, in_quads, local, point
 from ostinato._codegen.webgpu.shader import Draft, entry_point
 from ostinato._dtypes import DType
 from ostinato._ir.dim import Dim, ceil_divide, less_than
@@ -32,7 +33,7 @@ def pointwise(kernel: Pointwise | Serial) -> Draft:
         points = [point(kernel.axes, width * local(count, "item") + lane) for lane in range(width)]
         with code.loops(kernel.steps if isinstance(kernel, Serial) else ()) as step:
             code.store(*(substitute(kernel.stores, each | step) for each in points))
-    return Draft(code.text, groups)
+    return Draft.of(code, groups)
 
 
 def store_sums(code: Printer, stores: tuple[Store, ...], columns: Axes, dtype: DType) -> None:

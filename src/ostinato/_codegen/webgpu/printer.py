@@ -1,19 +1,16 @@
-"""Prints expressions, indices and stores as WGSL statements.
-
-Code is vectorised by printing it for four neighbouring elements, a quad. Wherever four offsets turn out to lie side by
-side, they become one access. Memory is reached through the functions that `bindings` defines.
-"""
+"""Prints expressions, indices and stores as WGSL. Memory is reached through the functions that `bindings` defines."""
 
 from __future__ import annotations
 
 import itertools
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
-from typing import ClassVar
 
 from ostinato._codegen.webgpu.operators import TYPES, conversion, literal, operation
+from ostinato._codegen.webgpu.quads import LANES, Local, local, quad_of, reduced, whole_quad
 from ostinato._dtypes import DType
 from ostinato._ir.dim import (
     MAX_SIZE,
@@ -21,23 +18,19 @@ from ostinato._ir.dim import (
     Axis,
     Dim,
     Extremum,
-    Position,
     Quotient,
     Symbol,
     always,
     bounds,
-    known_factor,
+    ceil_divide,
     product,
     terms,
     total,
 )
-from ostinato._ir.index import extents, unravel
-from ostinato._ir.kernel import Axes, Buffer, Fold, Read, Size, Store
+from ostinato._ir.kernel import Axes, Fold, Read, Size, Store
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Apply, Checked, Computed, Const, Expr, Holds, Index, Mask, scalar, undecided
 from ostinato._ir.term import Term, find, postorder, substitute
-
-LANES = "xyzw"
 
 
 class Variable(Expr):
@@ -46,33 +39,18 @@ class Variable(Expr):
     name: str
 
 
-class Local(Position):
-    """An index that the shader already holds."""
-
-    is_leaf: ClassVar[bool] = True
-    name: str
-
-
-def local(extent: Dim, name: str) -> Dim:
-    return 0 if extent == 1 else Local(extent, name)
-
-
-def point(axes: Axes, flat: Dim) -> dict[Term, object]:
-    """Each axis's value at a place in row-major order."""
-    return dict(zip(axes, unravel(flat, extents(axes))))
-
-
-def in_quads(count: Dim) -> bool:
-    return known_factor(count) % 4 == 0
-
-
 class Printer:
-    """Lines of WGSL. Within a block, and the blocks around it, nothing is computed twice."""
+    """Lines of WGSL. Within a block, and the blocks around it, nothing is computed twice.
+
+    `turns` counts the most times that a thread goes round the loops.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: ChainMap[Term | str, str] = ChainMap()
         self._serial = itertools.count()
+        self._repeats: Dim = 1
+        self.turns: Dim = 0
 
     @property
     def text(self) -> str:
@@ -92,7 +70,10 @@ class Printer:
     @contextmanager
     def loop(self, name: str, stop: Dim, start: Dim = 0, step: int = 1) -> Iterator[Dim]:
         with self.block(f"for (var {name} = {self.index(start)}; {name} < {self.index(stop)}; {name} += {step})"):
+            outer, self._repeats = self._repeats, self._repeats * ceil_divide(stop, step)
+            self.turns += self._repeats
             yield local(stop, name)
+            self._repeats = outer
 
     @contextmanager
     def loops(self, axes: Axes) -> Iterator[dict[Term, object]]:
@@ -129,14 +110,12 @@ class Printer:
         for factors, exact in terms(dim):
             coefficient = (exact + 2**31) % 2**32 - 2**31
             numbers = [str(coefficient)] if coefficient != 1 or not factors else []
-            products.append(" * ".join(numbers + [self._atom(factor) for factor in factors]))
-        return (
-            " + ".join(products).replace("+ -1 * ", "- ").replace("+ -", "- ").replace("- 2147483648", "+ -2147483648")
-            or "0"
-        )
+            products.append(" * ".join([*numbers, *map(self._atom, factors)]))
+        # The lowest i32 has no opposite to subtract.
+        return re.sub(r"\+ -(1 \* |(?!2147483648))", "- ", " + ".join(products)) or "0"
 
     def condition(self, mask: Mask) -> str:
-        tests = [self._test(_reduced(condition)) for condition in mask]
+        tests = [self._test(reduced(condition)) for condition in mask]
         return self.let(tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests), "m")
 
     def value(self, expression: Expr) -> str:
@@ -151,11 +130,14 @@ class Printer:
         whole = lanes[0].removesuffix(".x")
         return whole if list(lanes) == [f"{whole}.{lane}" for lane in LANES] else f"vec4({', '.join(lanes)})"
 
+    def return_quad(self, lanes: Sequence[Expr]) -> None:
+        self.line(f"return {self.quad(self.values(lanes))};")
+
     def store(self, *lanes: tuple[Store, ...]) -> None:
         """Makes the stores of one element, or of the four of a quad."""
         self.values([store.value for stores in lanes for store in stores])
         for stores in zip(*lanes):
-            if quad := _whole_quad(stores):
+            if quad := whole_quad(stores):
                 value = self.quad([self._value(store.value) for store in stores])
                 self._write(f"write{stores[0].buffer.position}x4", *quad, value)
                 continue
@@ -177,23 +159,25 @@ class Printer:
 
     def _folds(self, expressions: tuple[Expr, ...]) -> None:
         """Computes each Fold whose axes outside it are known here. Those over the same axes share a loop."""
-        while waiting := [fold for fold in self._unknown(expressions, Fold) if not _free_axes(fold)]:
-            ready = [fold for fold in waiting if not set(find(fold.body, Fold)).intersection(waiting)]
+        waiting = [fold for fold in self._unknown_folds(expressions) if not _free_axes(fold)]
+        while ready := innermost(waiting):
             folds = [fold for fold in ready if fold.axes == ready[0].axes]
             accumulators = [self.accumulator(fold) for fold in folds]
-            known = {fold: Variable(fold.dtype, self._names[fold]) for fold in self._known_folds(folds)}
+            known = {
+                fold: Variable(fold.dtype, self._names[fold])
+                for fold in find(tuple(folds), Fold)
+                if fold in self._names
+            }
             with self.loops(folds[0].axes) as position:
                 bodies = self.values([substitute(fold.body, {**known, **position}) for fold in folds])
                 for fold, accumulator, body in zip(folds, accumulators, bodies):
                     self.accumulate(accumulator, fold.op, body)
             self._names.update({fold: accumulator.name for fold, accumulator in zip(folds, accumulators)})
+            waiting = [fold for fold in waiting if fold not in folds]
 
-    def _known_folds(self, folds: list[Fold]) -> list[Fold]:
-        return [inner for inner in find(tuple(folds), Fold) if inner in self._names]
-
-    def _unknown(self, expressions: tuple[Expr, ...], kind: type[Fold]) -> list[Fold]:
-        reached = postorder(expressions, lambda term: () if term in self._names else term.children)  # type: ignore[attr-defined]
-        return [term for term in reached if isinstance(term, kind) and term not in self._names]
+    def _unknown_folds(self, expressions: tuple[Term, ...]) -> list[Fold]:
+        reached = postorder(expressions, lambda term: () if term in self._names else term.children)
+        return [term for term in reached if isinstance(term, Fold) and term not in self._names]
 
     def _value(self, root: Expr) -> str:
         def operands(expression: Expr) -> tuple[Expr, ...]:
@@ -227,7 +211,7 @@ class Printer:
 
     def _read(self, read: Read) -> str:
         function, kind, offset, lane = f"read{read.buffer.position}", TYPES[read.dtype], read.offset, ""
-        if quad := _quad_of(read.buffer, offset):
+        if quad := quad_of(read.buffer, offset):
             function, kind, offset, lane = f"{function}x4", f"vec4<{kind}>", quad[0], f".{LANES[quad[1]]}"
         if not read.mask:
             return self.let(f"{function}({self.index(offset)})") + lane
@@ -262,17 +246,14 @@ class Printer:
         """An int64, which is computed in one word only if it is sure to fit."""
         if isinstance(dim, int):
             return self._value(scalar(dim, DType.int64))
-        if max(map(abs, bounds(dim))) <= MAX_SIZE and all(
-            map(_fits_one_word, find(dim, Quotient) + find(dim, Extremum))
-        ):
+        operands = (operand for atom in (*find(dim, Quotient), *find(dim, Extremum)) for operand in atom.fields[-2:])
+        if all(max(map(abs, bounds(each))) <= MAX_SIZE for each in (dim, *operands)):
             return self.let(f"widen_int32({self.index(dim)})")
-        products = (
-            reduce(
-                Expr.__mul__, (Variable(DType.int64, self._wide_atom(atom)) for atom in atoms), scalar(c, DType.int64)
-            )
-            for atoms, c in terms(dim)
-        )
-        return self._value(reduce(Expr.__add__, products))
+        result = scalar(0, DType.int64)
+        for atoms, coefficient in terms(dim):
+            factors = (Variable(DType.int64, self._wide_atom(atom)) for atom in atoms)
+            result += reduce(Expr.__mul__, factors, scalar(coefficient, DType.int64))
+        return self._value(result)
 
     def _wide_atom(self, atom: Atom) -> str:
         match atom:
@@ -284,40 +265,15 @@ class Printer:
         return self.let(f"widen_int32({self._atom(atom)})")
 
 
-def _fits_one_word(atom: Quotient | Extremum) -> bool:
-    return all(max(map(abs, bounds(operand))) <= MAX_SIZE for operand in atom.fields[-2:])
-
-
 def _has_wide_constant(dim: Dim) -> bool:
     operands = dim.fields[-2:] if isinstance(dim, Quotient | Extremum) else (dim,)
     return any(abs(coefficient) > MAX_SIZE for operand in operands for _, coefficient in terms(operand))
 
 
+def innermost(folds: Sequence[Fold]) -> list[Fold]:
+    """Those that need none of the others."""
+    return [fold for fold in folds if not set(find(fold.body, Fold)).intersection(folds)]
+
+
 def _free_axes(fold: Fold) -> set[Axis]:
     return set(find(fold, Axis)).difference(*(inner.axes for inner in find(fold, Fold)))
-
-
-def constant_part(dim: Dim) -> int:
-    return dict(terms(dim)).get((), 0)
-
-
-def _reduced(condition: Dim) -> Dim:
-    """The same condition without a common factor, in which form the four lanes of a quad often agree."""
-    constant = constant_part(condition)
-    factor = known_factor(condition - constant)
-    return (condition - constant) // factor + constant // factor if factor > 1 else condition
-
-
-def _quad_of(buffer: Buffer, offset: Dim) -> tuple[Dim, int] | None:
-    """The quad that holds an element, and its lane, if that is always the same."""
-    lane = constant_part(offset) % 4
-    return ((offset - lane) // 4, lane) if buffer.dtype.itemsize <= 4 and in_quads(offset - lane) else None
-
-
-def _whole_quad(stores: tuple[Store, ...]) -> tuple[Dim, Mask] | None:
-    """The quad that four stores fill, and their mask, if they do and have the same one."""
-    first = _quad_of(stores[0].buffer, stores[0].offset)
-    masks = {undecided(map(_reduced, store.mask)) for store in stores}
-    if first is None or [store.offset - 4 * first[0] for store in stores] != [0, 1, 2, 3] or len(masks) > 1:
-        return None
-    return first[0], tuple(map(_reduced, stores[0].mask))

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from ostinato._codegen.webgpu.operators import TYPES, operation
 from ostinato._codegen.webgpu.pointwise import width_for
-from ostinato._codegen.webgpu.printer import Printer, Variable, point
+from ostinato._codegen.webgpu.printer import Printer, Variable, innermost
+from ostinato._codegen.webgpu.quads import point
 from ostinato._codegen.webgpu.shader import Draft, Limits, entry_point
 from ostinato._codegen.webgpu.teams import Team
 from ostinato._ir.arithmetic import where
@@ -62,7 +63,7 @@ class _Rows:
             # A team past the last row repeats it, since it must still reach the barriers.
             known = point(kernel.rows, code.declare("row", minimum(wanted, rows - 1), rows))
             waiting = find(kernel, Fold)
-            while ready := [fold for fold in waiting if not set(find(fold.body, Fold)).intersection(waiting)]:
+            while ready := innermost(waiting):
                 known |= self._fold(ready, known)
                 waiting = [fold for fold in waiting if fold not in known]
             if kernel.per_element:
@@ -71,7 +72,7 @@ class _Rows:
             else:
                 with code.only_if((less_than(wanted, rows), -self.member)):
                     code.store(substitute(kernel.stores, known))
-        return Draft("\n\n".join([code.text, *self.functions.values()]), groups, limits)
+        return Draft.of(code, groups, self.functions.values(), limits)
 
     @contextmanager
     def _share(self, known: dict[Term, object]) -> Iterator[tuple[list[dict[Term, object]], Mask]]:

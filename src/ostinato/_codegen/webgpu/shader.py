@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ostinato._codegen.webgpu import library
-from ostinato._codegen.webgpu.bindings import bind
-from ostinato._codegen.webgpu.printer import Printer, local
+from ostinato._codegen.webgpu.bindings import Pieces, bind
+from ostinato._codegen.webgpu.printer import Printer
+from ostinato._codegen.webgpu.quads import local
 from ostinato._errors import Unsupported
 from ostinato._ir.dim import MAX_SIZE, Dim, bounds, ceil_divide, minimum
-from ostinato._ir.kernel import Buffer, Size
-from ostinato._ir.term import find, substitute
+from ostinato._ir.kernel import Buffer
 from ostinato._plan.plan import Program, Target, Variant
-from ostinato._plan.webgpu import DEFAULT_BINDINGS, ENABLE_SUBGROUPS, MANY_BINDINGS, PIECE_BYTES
+from ostinato._plan.webgpu import DEFAULT_BINDINGS, ENABLE_SUBGROUPS, MANY_BINDINGS, PIECE_BYTES, SOFTWARE
 
 # A dimension of a grid holds at most 65,535 workgroups, so they are counted in rows of this many.
 _GRID_WIDTH = 16384
+# Mesa's software driver ends a thread's loops, in silence, after 65,535 turns in all. Library functions take some.
+_MOST_SOFTWARE_TURNS = 64000
 
 Limits = tuple[tuple[Dim, int], ...]
 
@@ -29,7 +30,12 @@ class Draft:
 
     source: str
     groups: Dim
-    limits: Limits = ()
+    turns: Dim
+    limits: Limits
+
+    @staticmethod
+    def of(main: Printer, groups: Dim, functions: Iterable[str] = (), limits: Limits = ()) -> Draft:
+        return Draft("\n\n".join([main.text, *functions]), groups, main.turns, limits)
 
 
 @contextmanager
@@ -45,56 +51,56 @@ def entry_point(code: Printer, threads: int, groups: Dim, subgroups: bool = Fals
         yield local(groups, "group"), local(threads, "thread")
 
 
-def variants(
-    name: str, drafts: Sequence[Draft], buffers: Sequence[Buffer], faults: bool, target: Target
-) -> tuple[Variant, ...]:
+def bindings_allowed(target: Target) -> int:
+    return MANY_BINDINGS if "many_bindings" in target.features else DEFAULT_BINDINGS
+
+
+def least_pieces(buffers: Iterable[Buffer]) -> dict[Buffer, range]:
+    return {buffer: range(_piece_count(buffer, bounds(buffer.size)[0])) for buffer in buffers}
+
+
+def variants(name: str, drafts: Sequence[Draft], least: Pieces, target: Target) -> tuple[Variant, ...]:
     """One for each draft. The last draft serves once more for buffers that have outgrown their bindings."""
-    budget = (MANY_BINDINGS if "many_bindings" in target.features else DEFAULT_BINDINGS) - faults
-    least = {buffer: _piece_range(buffer)[0] for buffer in buffers}
-    if sum(least.values()) > budget:
-        largest = max(bounds(buffer.size)[0] * buffer.dtype.itemsize for buffer in buffers)
+    needed = sum(map(len, least.values())) + any("&fault" in draft.source for draft in drafts)
+    if needed > bindings_allowed(target):
         raise Unsupported(
-            f"kernel '{name}' uses a tensor of {largest >> 20} MiB, and so needs {sum(least.values())} WebGPU bindings "
-            f"of {PIECE_BYTES >> 20} MiB where {target} allows {budget}. Use a narrower type or another provider."
+            f"kernel '{name}' needs {needed} bindings of at most {PIECE_BYTES >> 20} MiB each for its tensors, and "
+            f"{target} has {bindings_allowed(target)}. Use a narrower type, or another provider."
         )
-    most = _share_out(least, budget)
+    most = _share_out(least, bindings_allowed(target) - needed)
     choices = [(draft, least) for draft in drafts] + [(drafts[-1], most)] * (most != least)
     return tuple(_variant(name, draft, pieces, target) for draft, pieces in choices)
 
 
-def _piece_range(buffer: Buffer) -> tuple[int, int]:
-    low, high = (min(max(size, 1), MAX_SIZE) * buffer.dtype.itemsize for size in bounds(buffer.size))
-    return -(-low // PIECE_BYTES), -(-high // PIECE_BYTES)
+def _piece_count(buffer: Buffer, size: int) -> int:
+    return -(-min(max(size, 1), MAX_SIZE) * buffer.dtype.itemsize // PIECE_BYTES)
 
 
-def _share_out(least: Mapping[Buffer, int], budget: int) -> dict[Buffer, int]:
+def _share_out(least: Pieces, spare: int) -> Pieces:
     """Deals the spare bindings to the buffers that can grow, the one that can grow most first."""
     pieces = dict(least)
-    order = sorted(least, key=lambda buffer: -bounds(buffer.size)[1] * buffer.dtype.itemsize)
-    for buffer in itertools.chain.from_iterable([order] * budget):
-        if sum(pieces.values()) < budget and pieces[buffer] < _piece_range(buffer)[1]:
-            pieces[buffer] += 1
+    growing = [buffer for buffer in least if not isinstance(buffer.size, int)]
+    for buffer in sorted(growing, key=lambda buffer: -bounds(buffer.size)[1] * buffer.dtype.itemsize) * spare:
+        if spare and len(pieces[buffer]) < _piece_count(buffer, bounds(buffer.size)[1]):
+            pieces[buffer], spare = range(len(pieces[buffer]) + 1), spare - 1
     return pieces
 
 
-def _variant(name: str, draft: Draft, pieces: Mapping[Buffer, int], target: Target) -> Variant:
-    capacities = ((buffer.size, count * PIECE_BYTES // buffer.dtype.itemsize) for buffer, count in pieces.items())
-    limits = ((on_host(size), min(most, MAX_SIZE)) for size, most in (*draft.limits, *capacities))
-    groups = on_host(draft.groups)
+def _variant(name: str, draft: Draft, pieces: Pieces, target: Target) -> Variant:
+    limits = list(draft.limits)
+    for buffer in (buffer for buffer in pieces if not isinstance(buffer.size, int)):
+        limits.append((buffer.size, min(len(pieces[buffer]) * PIECE_BYTES // buffer.dtype.itemsize, MAX_SIZE)))
+    if target.architecture == SOFTWARE:
+        limits.append((draft.turns, _MOST_SOFTWARE_TURNS))
     return Variant(
         _program(name, draft.source, pieces, target),
-        (minimum(groups, _GRID_WIDTH), ceil_divide(groups, _GRID_WIDTH)),
+        (minimum(draft.groups, _GRID_WIDTH), ceil_divide(draft.groups, _GRID_WIDTH)),
         tuple(dict.fromkeys(limit for limit in limits if bounds(limit[0])[1] > limit[1])),
     )
 
 
-def on_host(dim: Dim) -> Dim:
-    """A Dim in terms of the run's symbols."""
-    return substitute(dim, {size: size.value for size in find(dim, Size)})
-
-
-def _program(name: str, source: str, pieces: Mapping[Buffer, int], target: Target) -> Program:
-    variables, accessors = bind(source, list(pieces), pieces, "f16" in target.features)
+def _program(name: str, source: str, pieces: Pieces, target: Target) -> Program:
+    variables, accessors = bind(source, pieces, "f16" in target.features)
     head = [f"// {name}"]
     head += ["enable f16;"] * any("f16" in declaration for declaration in variables.values())
     head += [ENABLE_SUBGROUPS] * ("subgroup_size" in source)

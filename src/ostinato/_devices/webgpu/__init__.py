@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import re
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,11 +12,13 @@ from typing import TYPE_CHECKING
 from ostinato._devices.device import Description, Unavailable
 from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import Target
-from ostinato._plan.webgpu import FEATURES
+from ostinato._plan.webgpu import ARCHITECTURES, FEATURES
 
 if TYPE_CHECKING:
     from ostinato._devices.webgpu.adapters import Adapter
     from ostinato._devices.webgpu.device import WebGpuDevice
+
+_DEVICE_FILES = "/dev/dri/renderD*", "/dev/nvidia*", "/dev/dxg", "/dev/mali*", "/dev/kgsl*"
 
 
 def describe() -> list[Description]:
@@ -22,6 +26,11 @@ def describe() -> list[Description]:
         return [adapter.description for adapter in _adapters()]
     except Unavailable:
         return []
+
+
+def may_have_hardware() -> bool:
+    """Tells without loading wgpu, which takes half a second, that a Linux machine has no GPU."""
+    return sys.platform != "linux" or any(map(glob.glob, _DEVICE_FILES))
 
 
 def open_device(options: Mapping[str, str], threads: int) -> WebGpuDevice:
@@ -35,14 +44,17 @@ def open_device(options: Mapping[str, str], threads: int) -> WebGpuDevice:
 
     adapter = adapters[int(index)]
     features = tuple(feature for feature in adapter.description.target.features if feature in wanted)
-    return WebGpuDevice(replace(adapter.description, target=Target("webgpu", "", features)), adapter.connect())
+    return WebGpuDevice(
+        replace(adapter.description, target=replace(adapter.description.target, features=features)), adapter.connect()
+    )
 
 
 def target_for(architecture: str, options: Mapping[str, str]) -> Target:
     """Code that runs on any adapter, unless the options turn a feature on."""
-    if architecture:
-        raise InvalidArgument(f"the architecture is {architecture!r}, but WebGPU takes none. Leave it out.")
-    return Target("webgpu", "", _features(options, ()))
+    if architecture not in ARCHITECTURES:
+        names = ", ".join(filter(None, ARCHITECTURES))
+        raise InvalidArgument(f"the WebGPU architecture is {architecture!r}, but it takes {names} or none.")
+    return Target("webgpu", architecture, _features(options, ()))
 
 
 def _adapters() -> list[Adapter]:

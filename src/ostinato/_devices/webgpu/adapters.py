@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from ostinato._devices.device import Description
 from ostinato._devices.webgpu.native import Connection, Handle, ffi, lib, text_of
 from ostinato._plan.plan import Target
-from ostinato._plan.webgpu import FEATURES, MANY_BINDINGS
+from ostinato._plan.webgpu import ARCHITECTURES, FEATURES, MANY_BINDINGS, SOFTWARE
 
-_KINDS = {
+_ARCHITECTURES = {
     lib.WGPUAdapterType_DiscreteGPU: "discrete",
     lib.WGPUAdapterType_IntegratedGPU: "integrated",
-    lib.WGPUAdapterType_Unknown: "unknown",
-    lib.WGPUAdapterType_CPU: "software",
+    lib.WGPUAdapterType_CPU: SOFTWARE,
 }
 _BACKENDS = {
     lib.WGPUBackendType_Vulkan: "Vulkan",
@@ -42,15 +44,16 @@ class Adapter:
             "many_bindings": self._limits.maxStorageBuffersPerShaderStage >= MANY_BINDINGS,
             "subgroups": lib.WGPUNativeFeature_Subgroup in self._features,
         }
-        name, properties = _identify(handle)
-        target = Target("webgpu", "", tuple(feature for feature in FEATURES if present[feature]))
-        self.description = Description(name, target, index, properties["kind"] == "software", properties)
+        name, architecture, properties = _identify(handle)
+        target = Target("webgpu", architecture, tuple(feature for feature in FEATURES if present[feature]))
+        self.description = Description(name, target, index, architecture == SOFTWARE, properties)
 
     def connect(self) -> Connection:
         """The same connection each time, so that sessions can share memory, until it is lost."""
         with _lock:
             if not self._connections or self._connections[-1].loss:
-                self._connections.append(Connection(self._handle, self._features, self._limits))
+                spins = not self.description.emulated
+                self._connections.append(Connection(self._handle, self._features, self._limits, spins))
             return self._connections[-1]
 
 
@@ -63,17 +66,33 @@ def adapters() -> list[Adapter]:
 def _enumerate() -> list[Adapter]:
     extras = ffi.new("WGPUInstanceExtras *", {"chain": {"sType": lib.WGPUSType_InstanceExtras}})
     extras.backends, extras.flags = _VULKAN | _METAL | _DIRECT3D, _STAMPS_IN_NANOSECONDS
-    instance = lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", {"nextInChain": ffi.addressof(extras.chain)}))
-    handles = ffi.new("WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL))
-    lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, handles)
-    ranked = sorted(handles, key=lambda handle: list(_KINDS.values()).index(_identify(handle)[1]["kind"]))
+    descriptor = ffi.new("WGPUInstanceDescriptor *", {"nextInChain": ffi.addressof(extras.chain)})
+    with _without_display_probe():
+        instance = lib.wgpuCreateInstance(descriptor)
+        handles = ffi.new("WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL))
+        lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, handles)
+    ranked = sorted(handles, key=lambda handle: ARCHITECTURES.index(_identify(handle)[1]))
     return [Adapter(handle, index) for index, handle in enumerate(ranked)]
 
 
-def _identify(handle: Handle) -> tuple[str, dict[str, str]]:
+@contextmanager
+def _without_display_probe() -> Iterator[None]:
+    """Mesa asks the desktop which GPU to list first, and prints errors where there is no desktop session."""
+    is_headless = not {"XDG_RUNTIME_DIR", "NODEVICE_SELECT", "MESA_VK_DEVICE_SELECT"}.intersection(os.environ)
+    if is_headless:
+        os.environ["NODEVICE_SELECT"] = "1"
+    try:
+        yield
+    finally:
+        if is_headless:
+            del os.environ["NODEVICE_SELECT"]
+
+
+def _identify(handle: Handle) -> tuple[str, str, dict[str, str]]:
+    """An adapter's name, architecture and properties."""
     info = ffi.new("WGPUAdapterInfo *")
     lib.wgpuAdapterGetInfo(handle, info)
-    name, driver = text_of(info.device), text_of(info.description)
-    kind, backend = _KINDS.get(info.adapterType, "unknown"), _BACKENDS.get(info.backendType, "unknown")
+    properties = {"backend": _BACKENDS.get(info.backendType, "unknown"), "driver": text_of(info.description)}
+    identity = text_of(info.device), _ARCHITECTURES.get(info.adapterType, ""), properties
     lib.wgpuAdapterInfoFreeMembers(info[0])
-    return name, {"kind": kind, "backend": backend, "driver": driver}
+    return identity

@@ -7,6 +7,7 @@ submitted. So whatever makes an object, or ends an encoder, is followed by `chec
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +20,9 @@ __all__ = ["Connection", "Handle", "ffi", "lib", "text_of"]
 
 Handle: TypeAlias = Any
 
+# A thread that sleeps on the device wakes a tenth of a millisecond or two late, so it first polls for this long.
+_SPIN_SECONDS = 0.005
+
 
 def text_of(view: Handle) -> str:
     return ffi.string(view.data, view.length).decode(errors="replace") if view.data else ""
@@ -27,10 +31,12 @@ def text_of(view: Handle) -> str:
 class Connection:
     """A logical device with its one queue, which all the sessions on an adapter share."""
 
-    def __init__(self, adapter: Handle, features: list[int], limits: Handle) -> None:
+    def __init__(self, adapter: Handle, features: list[int], limits: Handle, spins: bool) -> None:
+        self._spin_seconds = _SPIN_SECONDS if spins else 0
         self.has_stamps = lib.WGPUFeatureName_TimestampQuery in features
         self.loss: str | None = None
         self._errors: dict[int, tuple[int, str]] = {}
+        self._unmapped = 0
         self._lock = threading.RLock()
         self._callbacks = (
             ffi.callback("WGPUUncapturedErrorCallback", self._on_error),
@@ -61,12 +67,16 @@ class Connection:
         return device
 
     def _on_error(self, device: Handle, kind: int, message: Handle, *data: Handle) -> None:
+        # wgpu reports some losses, and some failures to allocate, as validation errors.
+        if "device is lost" in text_of(message):
+            self.loss = self.loss or "wgpu gave no reason"
         self._errors.setdefault(threading.get_ident(), (kind, text_of(message)))
 
     def _on_loss(self, device: Handle, reason: int, message: Handle, *data: Handle) -> None:
-        self.loss = self.loss or text_of(message).strip() or "no reason was given"
+        self.loss = self.loss or text_of(message).strip() or "wgpu gave no reason"
 
     def _on_mapped(self, status: int, message: Handle, *data: Handle) -> None:
+        self._unmapped -= 1
         if status != lib.WGPUMapAsyncStatus_Success:
             self._on_error(self.device, lib.WGPUErrorType_Unknown, message)
 
@@ -75,7 +85,7 @@ class Connection:
         error = self._errors.pop(threading.get_ident(), None)
         if self.loss:
             raise EPFail(f"the WebGPU device was lost ({self.loss}), and cannot {action}. Open a new session.")
-        if error and error[0] == lib.WGPUErrorType_OutOfMemory:
+        if error and (error[0] == lib.WGPUErrorType_OutOfMemory or "Not enough memory" in error[1]):
             raise EPFail(
                 f"the WebGPU device is out of memory, and cannot {action}. Close sessions or run less at once."
             )
@@ -108,12 +118,17 @@ class Connection:
 
     def wait(self, submission: int, mapped: Sequence[tuple[Handle, int]] = ()) -> None:
         """Afterwards the host can read the buffers in `mapped`, each as far as its size."""
-        # Callbacks run inside any thread's submit or poll. Under the lock, all of these have run when the poll ends.
+        # Callbacks run inside any thread's submit or poll, and the lock keeps these on this thread.
         with self._lock:
             self.check("finish its work")
+            self._unmapped += len(mapped)
             for buffer, size in mapped:
                 lib.wgpuBufferMapAsync(buffer, MapMode.READ, 0, size, self._mapping[0])
-            lib.wgpuDevicePoll(self.device, True, [submission])
+            deadline = time.perf_counter() + self._spin_seconds
+            while self._unmapped and time.perf_counter() < deadline:
+                lib.wgpuDevicePoll(self.device, False, ffi.NULL)
+            if self._unmapped or not mapped:
+                lib.wgpuDevicePoll(self.device, True, [submission])
             self.check("finish its work")
 
 

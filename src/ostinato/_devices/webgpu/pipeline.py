@@ -52,5 +52,5 @@ def _module(connection: Connection, source: bytes) -> Handle:
     chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
     wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": (code, len(code))})
     descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(wgsl.chain)})
-    # Kernels keep their own indices in range. wgpu's checks would also put a counter in each loop, which stops unrolling.
+    # Kernels keep their own indices in range. wgpu's checks would add a counter to each loop, and stop unrolling.
     return lib.wgpuDeviceCreateShaderModuleTrusted(connection.device, descriptor, _NO_CHECKS)

@@ -1,0 +1,67 @@
+"""Chromium is stricter than wgpu. It takes each shader, and its bindings, within the default limits."""
+
+import pytest
+
+from ostinato._codegen.generator import generator_for
+from ostinato._plan.plan import Target
+from tests.codegen import kernels
+from tests.codegen.webgpu.kernels import COMPUTED, KERNELS, operator_groups
+
+VALIDATE = """async ([features, programs]) => {
+  const adapter = await navigator.gpu.requestAdapter();
+  const device = await adapter.requestDevice({ requiredFeatures: features });
+  const errors = [];
+  for (const [name, code, options] of programs) {
+    device.pushErrorScope("validation");
+    const module = device.createShaderModule({ code });
+    const pipeline = device.createComputePipeline({ layout: "auto", compute: { module } });
+    const entries = Object.entries(options).map(([variable, binding]) => {
+      const usage = variable === "sizes" ? GPUBufferUsage.UNIFORM : GPUBufferUsage.STORAGE;
+      return { binding, resource: { buffer: device.createBuffer({ size: 16, usage }) } };
+    });
+    const encoder = device.createCommandEncoder();
+    const pass = encoder.beginComputePass();
+    pass.setPipeline(pipeline);
+    pass.setBindGroup(0, device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }));
+    pass.dispatchWorkgroups(1);
+    pass.end();
+    encoder.finish();
+    const error = await device.popErrorScope();
+    if (error) errors.push(`${name}: ${error.message}`);
+  }
+  return errors;
+}"""
+# The one kernel with more buffers than fusion would give it.
+ALL = {name: kernel for name, (kernel, _) in (kernels.KERNELS | KERNELS).items() if name != "storage"}
+ALL |= {f"{dtype}_operators_{k}": kernel for dtype in COMPUTED for k, kernel in enumerate(operator_groups(dtype))}
+
+
+@pytest.fixture(scope="module")
+def page(browser, tmp_path_factory):
+    """A file is a secure context, which WebGPU asks for."""
+    blank = tmp_path_factory.mktemp("page") / "blank.html"
+    blank.write_text("<!doctype html>")
+    opened = browser.new_page()
+    opened.goto(blank.as_uri())
+    return opened
+
+
+def programs(*features):
+    generator = generator_for(Target("webgpu", "", features))
+    stages = (stage for name, kernel in ALL.items() for stage in generator.implement(kernel, name).stages)
+    return [[each.program.name, each.program.source, dict(each.program.options)] for stage in stages for each in stage]
+
+
+def test_chromium_accepts_every_shader(page):
+    assert page.evaluate(VALIDATE, [[], programs()]) == []
+
+
+def test_chromium_accepts_the_shaders_that_use_subgroups(page):
+    chosen = [program for program in programs("subgroups") if "enable subgroups;" in program[1]]
+    assert chosen and page.evaluate(VALIDATE, [["subgroups"], chosen]) == []
+
+
+def test_the_check_can_fail(page):
+    name, source, options = programs()[0]
+    (error,) = page.evaluate(VALIDATE, [[], [[name, source, options | {"spare": 40}]]])
+    assert "binding" in error

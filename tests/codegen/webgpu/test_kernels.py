@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from ostinato._codegen.generator import generator_for
+from ostinato._codegen.webgpu import tiling
+from ostinato._codegen.webgpu.tiling import Tiling
+from ostinato._dtypes import DType
+from ostinato._errors import Unsupported
+from ostinato._ir.oracle import narrow
+from ostinato._plan.plan import Target
+from tests.codegen import harness, kernels
+from tests.codegen.harness import check, compare
+from tests.codegen.kernels import FLOAT, HALF
+from tests.codegen.webgpu.kernels import KERNELS, narrow_copy, narrowing
+
+# The shared tests run these with every feature, and with the tiles of the adapter at hand.
+SHARED = ["depthwise", "merged_products", "normalisation", "long_normalisation", "reductions", "decoding"]
+SHARED += ["first_convolution", "byte_product", "free_product", "large_product"]
+TILINGS = [
+    Tiling(1, 1, 1, 2, 32),
+    Tiling(8, 1, 2, 8, 2),
+    Tiling(2, 1, 4, 2, 8, splits=4),
+    Tiling(2, 1, 8, 8, 1, staged=3),
+    Tiling(4, 2, 8, 4, 2, splits=2, staged=2),
+]
+
+
+@pytest.mark.parametrize("name", [*KERNELS, *SHARED])
+def test_a_kernel_agrees_with_the_oracle_without_optional_features(plain_device, name):
+    kernel, sizes = (KERNELS | kernels.KERNELS)[name]
+    for n in sizes:
+        check(plain_device, kernel, n)
+
+
+@pytest.mark.parametrize("chosen", ["device", "plain_device"])
+def test_every_float16_is_read_exactly_and_rounded_to_even(request, chosen):
+    device, halves = request.getfixturevalue(chosen), np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    for got, expected in compare(device, narrow_copy(HALF, 4 * kernels.n), 1 << 14, [halves]):
+        np.testing.assert_array_equal(got, expected)
+    finite = np.sort(halves[np.isfinite(halves)].astype(np.float32))
+    ties = np.concatenate([(finite[1:] + finite[:-1]) / 2, np.float32([65519, 65520, -1e9, np.nan])])
+    ((got, _),) = compare(device, narrowing(HALF), len(ties), [ties])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(got, narrow(ties, HALF))
+
+
+@pytest.mark.parametrize("chosen", TILINGS, ids=lambda chosen: "-".join(map(str, vars(chosen).values())))
+def test_any_tiling_gives_the_same_sums(device, monkeypatch, chosen):
+    monkeypatch.setattr(tiling, "choose", lambda *sizes: chosen)
+    monkeypatch.setattr(harness, "implemented", harness.implemented.__wrapped__)
+    check(device, kernels.product(FLOAT, FLOAT, rows=37, columns=70, depth=333, batch=2))
+    check(device, kernels.convolution(8), 7)
+
+
+def test_a_deep_product_with_few_outputs_takes_a_second_stage():
+    kernel = kernels.product(FLOAT, FLOAT, rows=1, columns=6, depth=60001)
+    assert len(generator_for(Target("webgpu")).implement(kernel, "deep").stages) == 2
+
+
+def test_float64_is_refused_by_name():
+    with pytest.raises(Unsupported, match=r"'wide_product' computes in float64.*CPUExecutionProvider"):
+        generator_for(Target("webgpu")).implement(kernels.product(DType.float64, DType.float64), "wide_product")
