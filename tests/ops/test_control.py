@@ -71,7 +71,8 @@ def test_a_requirement_of_one_branch_does_not_bind_the_other():
 def test_a_counted_loop_stacks_its_rows(provider):
     model = build(
         """g (int64 n, float[B, 4] x) => (float[B, 4] y, float[T, B, 4] rows) {
-            y, rows = Loop(n, yes, x) <body = b (int64 i, bool c, float[B, 4] h) => (bool d, float[B, 4] k, float[B, 4] r) {
+            y, rows = Loop(n, yes, x) <body = b (int64 i, bool c, float[B, 4] h)
+                    => (bool d, float[B, 4] k, float[B, 4] r) {
                 d = Identity(c)
                 p = MatMul(h, w)
                 f = Cast<to = 1>(i)
@@ -101,7 +102,8 @@ def test_a_loop_runs_until_its_condition_fails_and_its_values_grow(provider):
 def test_carried_values_may_swap(provider):
     model = build(
         """g (int64 n, float[3] a, float[3] b) => (float[3] x, float[3] y) {
-            x, y = Loop(n, , a, b) <body = b (int64 i, bool c, float[3] p, float[3] q) => (bool d, float[3] r, float[3] s) {
+            x, y = Loop(n, , a, b) <body = b (int64 i, bool c, float[3] p, float[3] q)
+                    => (bool d, float[3] r, float[3] s) {
                 d = Identity(c)
                 r = Identity(q)
                 s = Add(p, q) }> }"""

@@ -14,6 +14,8 @@ from ostinato._dtypes import Array
 from ostinato._host.patterns import compiled
 from ostinato._host.registry import hosted
 
+_CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+
 
 def mapped(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
     return np.array([function(element) for element in x.ravel().tolist()], dtype).reshape(x.shape)
@@ -48,7 +50,7 @@ def match_strings(x: Array, *, pattern: str) -> Array:
 def normalize_strings(x: Array, *, case: str, exact: int, stopwords: Sequence[str]) -> Array:
     if math.prod(x.shape[:-1]) != 1:
         raise ValueError(f"the input must be a single row, but has shape {list(x.shape)}")
-    fold, change = str if exact else str.lower, {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case]
+    fold, change = _CASES["NONE" if exact else "LOWER"], _CASES[case]
     dropped = set(map(fold, stopwords))
     return _padded([[change(text) for text in x.flat if fold(text) not in dropped] or [""]], x.shape[:-1], "")
 

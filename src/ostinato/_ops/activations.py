@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from ostinato._ir.arithmetic import clamp, equal, erf, exp, greater, lesser, log, tanh, where
+from ostinato._ir.dim import Dim
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, tabulate
 from ostinato._ops.common import common_type, one_of, only_element, pointwise, real, replaced, widened
@@ -48,7 +49,7 @@ def clip_by_attributes(x: Expr, *, min: float = -_FLOAT32_MAX, max: float = _FLO
 
 @lowers("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    def element(*index: int) -> Expr:
+    def element(*index: Dim) -> Expr:
         value = x[index] if low is None else greater(x[index], only_element(low))
         return value if high is None else lesser(value, only_element(high))
 

@@ -12,8 +12,8 @@ from ostinato._ir.arithmetic import equal, floor, is_nan, not_equal, remainder, 
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import FALSE, Expr, scalar
 from ostinato._ir.tensor import Tensor, elementwise
-from ostinato._ops.casts import cast
 from ostinato._ops.common import common_type, in_tree, one_of, pointwise, real, require_kind
+from ostinato._ops.encodings import decoded
 from ostinato._ops.registry import lowers
 
 _UNARY = {"Neg": Op.NEGATE, "Abs": Op.ABS, "Not": Op.NOT, "BitwiseNot": Op.NOT}
@@ -150,7 +150,7 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @lowers("IsNaN")
 def is_not_a_number(x: Tensor) -> Tensor:
-    return is_nan(_decoded(x))
+    return is_nan(decoded(x))
 
 
 @lowers("IsInf")
@@ -158,8 +158,4 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     def element(x: Expr) -> Expr:
         return (equal(x, -math.inf) if detect_negative else FALSE) | (equal(x, math.inf) if detect_positive else FALSE)
 
-    return elementwise(DType.bool, element, _decoded(x))
-
-
-def _decoded(x: Tensor) -> Tensor:
-    return cast(x, to=DType.float32.value) if x.dtype.is_encoded else x
+    return elementwise(DType.bool, element, decoded(x))

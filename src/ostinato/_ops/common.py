@@ -14,6 +14,7 @@ from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, elementwise, tabulate
 
 T = TypeVar("T")
+Key = TypeVar("Key")
 
 
 def pointwise(formula: Callable[..., Expr]) -> Callable[..., Tensor]:
@@ -76,7 +77,7 @@ def one_of(attribute: str, value: T, *allowed: T) -> T:
     return value
 
 
-def chosen(attribute: str, value: str, meanings: Mapping[str, T]) -> T:
+def chosen(attribute: str, value: Key, meanings: Mapping[Key, T]) -> T:
     return meanings[one_of(attribute, value, *meanings)]
 
 

@@ -52,11 +52,13 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 
 
 @lowers("Shape")
+@lowers("Shape", on_host=True)
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return sizes(x.shape[start:end])
 
 
 @lowers("Size")
+@lowers("Size", on_host=True)
 def size(x: Tensor) -> Tensor:
     return sizes([x.size]).reshape(())
 

@@ -17,7 +17,7 @@ from ostinato._ir.dim import product
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import Const
-from ostinato._ir.tensor import Constant, Literal, Tensor, full
+from ostinato._ir.tensor import Constant, Literal, Tensor, elementwise, full
 from ostinato._ops.common import along, common_type, only_element, shape_of
 from ostinato._ops.convolution import convolve, kernel_of, with_bias
 from ostinato._ops.quantization import quantize, spread
@@ -36,8 +36,8 @@ def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: 
     a_zero, (b, b_zero) = _offset(a, a_zero), _as_signed(b, b_zero)
     y = matmul(a, b, DType.int32)
     if a_zero is not None:
-        y -= per_row(a_zero) * _centred_sum(b, b_zero, [-2])
-    return y if b_zero is None else y - b_zero * a.reduce(Op.ADD, -1)
+        y = _less_product(y, per_row(a_zero), _centred_sum(b, b_zero, [-2]))
+    return y if b_zero is None else _less_product(y, b_zero, a.reduce(Op.ADD, -1))
 
 
 @lowers("QLinearMatMul")
@@ -106,7 +106,8 @@ def quantized_conv(
 
 def rescaled(sums: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Integer sums in float32, given the scales of the two operands."""
-    return sums.astype(DType.float32) * (_bare(first).astype(DType.float32) * _bare(second).astype(DType.float32))
+    factors = (each.astype(DType.float32) for each in (sums, _bare(first), _bare(second)))
+    return elementwise(DType.float32, lambda sums, first, second: sums * (first * second), *factors)
 
 
 def per_row(values: Tensor) -> Tensor:
@@ -115,6 +116,11 @@ def per_row(values: Tensor) -> Tensor:
 
 def _bare(values: Tensor) -> Tensor:
     return values.reshape(()) if values.size == 1 else values
+
+
+def _less_product(y: Tensor, zero: Tensor, sums: Tensor) -> Tensor:
+    """As one map, which stays in the product's kernel."""
+    return elementwise(DType.int32, lambda y, zero, sums: y - zero * sums, y, zero, sums)
 
 
 def _centred_sum(x: Tensor, zero: Tensor | None, axes: Sequence[int]) -> Tensor:

@@ -63,9 +63,13 @@ def group_normalization(
     channels = shape_of(x, 2, "the input", or_more=True)[1]
     members = divided(channels, positive("num_groups", num_groups), "the number of channels")
     y, *_ = _standardized(x.reshape(replaced(x.shape, 1, num_groups, members)), range(2, x.rank + 1), epsilon)
-    # Before opset 21, a scale and a bias are a whole group's.
-    y = y if opset < 21 else y.reshape(x.shape)
-    return scaled(y, per_channel(scale, y, "scale"), per_channel(bias, y, "bias")).reshape(x.shape).stored_as(x.dtype)
+
+    def grouped(values: Tensor, name: str) -> Tensor:
+        if opset < 21:
+            return per_channel(values, y, name)
+        return per_channel(values, x, name).reshape((num_groups, members, *[1] * (x.rank - 2)))
+
+    return scaled(y, grouped(scale, "scale"), grouped(bias, "bias")).stored_as(x.dtype).reshape(x.shape)
 
 
 @lowers("BatchNormalization")

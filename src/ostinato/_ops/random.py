@@ -101,7 +101,7 @@ def _uniform(shape: Sequence[Dim], seed: float | None, scope: Scope, stream: int
         key = _mixed(key + scalar(counter, DType.uint32))
 
     def element(*index: Dim) -> Expr:
-        bits = _mixed(_mixed(scalar(ravel(index, shape), DType.uint32) + key) ^ _mixed(key))
+        bits = _mixed(_mixed(scalar(ravel(index, shape), DType.uint32) ^ key) + key)
         return ((bits >> 9).astype(DType.float32) + 0.5) * 2.0**-23
 
     return tabulate(DType.float32, as_shape(shape), element)

@@ -25,15 +25,24 @@ Activation = Callable[[Tensor], Tensor]
 # From a way to capture outer tensors, one step's share of the input's projection and the state, to the next state.
 Cell = Callable[[Activation, Tensor, Tensor], Tensor]
 
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return alpha * tanh(beta * x)
+
+
 # Each with the number of parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "relu": (functions.relu, 0),
     "tanh": (tanh, 0),
     "sigmoid": (functions.sigmoid, 0),
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
+    "affine": (_affine, 2),
     "leakyrelu": (functions.leaky_relu, 1),
     "thresholdedrelu": (functions.thresholded_relu, 1),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x), 2),
+    "scaledtanh": (_scaled_tanh, 2),
     "hardsigmoid": (functions.hard_sigmoid, 2),
     "elu": (functions.elu, 1),
     "softsign": (functions.softsign, 0),

@@ -15,7 +15,7 @@ from ostinato._ir.known import ints_of
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, scalar
 from ostinato._ir.tensor import Tensor, fold
-from ostinato._ops.common import replaced, widened
+from ostinato._ops.common import one_of, replaced, widened
 from ostinato._ops.registry import lowers
 from ostinato._ops.shapes import squeeze
 
@@ -29,7 +29,7 @@ def _reduces(operator: str) -> Callable[[Reduction], Reduction]:
         @lowers(operator)
         def by_attribute(x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1) -> Tensor:
             result = reduction(x, axes or range(x.rank)).stored_as(x.dtype)
-            return result if keepdims else squeeze(result, axes=axes or range(x.rank))
+            return result if one_of("keepdims", keepdims, 0, 1) else squeeze(result, axes=axes or range(x.rank))
 
         @lowers(operator, since=13 if operator == "ReduceSum" else 18)
         def by_input(
@@ -112,7 +112,7 @@ def _place_of(best: Tensor, x: Tensor, axis: int, keepdims: int, last: int) -> T
         return where(equal(value, best[index]) | is_nan(value), scalar(offset[0], DType.int32), miss)
 
     places = fold(Op.MAX if last else Op.MIN, DType.int32, best.shape, [x.shape[axis]], candidate).astype(DType.int64)
-    return places if keepdims else squeeze(places, axes=[axis])
+    return places if one_of("keepdims", keepdims, 0, 1) else squeeze(places, axes=[axis])
 
 
 def _in_floats(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ostinato._ir.scalar import Expr, Mask, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, tabulate
 from ostinato._ops.common import along, require_shape, shape_of
 from ostinato._ops.encodings import converted
-from ostinato._ops.hosting import host_tensor, host_values
+from ostinato._ops.hosting import Wanted, host_tensor, host_values
 from ostinato._ops.registry import lowers
 from ostinato._ops.slicing import concat
 
@@ -64,8 +64,8 @@ def true_places(flags: Tensor) -> Tensor:
 @lowers("Unique", on_host=True)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     shape, k = ((x.size,), 0) if axis is None else (x.shape, x.axis(axis))
-    places = (DType.int64, [None]), (DType.int64, [shape[k]]), (DType.int64, [None])
-    wanted = [(x.dtype, [*shape[:k], None, *shape[k + 1 :]]), *places]
+    wanted: list[Wanted] = [(x.dtype, [*shape[:k], None, *shape[k + 1 :]])]
+    wanted += [(DType.int64, [size]) for size in (None, shape[k], None)]
     return host_values("unique", [x], wanted, axis=axis, ascending=sorted)
 
 

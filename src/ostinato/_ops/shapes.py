@@ -96,12 +96,12 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, depth, height, width = shape_of(x, 4, "the input")
     channels = divided(depth, positive("blocksize", blocksize) ** 2, "the number of channels")
+    cells_first = one_of("mode", mode, "DCR", "CRD") == "DCR"
 
     def element(n: Dim, c: Dim, y: Dim, z: Dim) -> Expr:
         cell = y % blocksize * blocksize + z % blocksize
-        return x[n, cell * channels + c if mode == "DCR" else c * blocksize**2 + cell, y // blocksize, z // blocksize]
+        return x[n, cell * channels + c if cells_first else c * blocksize**2 + cell, y // blocksize, z // blocksize]
 
-    one_of("mode", mode, "DCR", "CRD")
     return tabulate(x.dtype, (batch, channels, height * blocksize, width * blocksize), element)
 
 

@@ -18,6 +18,8 @@ from ostinato._ops.registry import lowers
 
 # How many runs each round merges into one. A last round merges all that are left, so four serve any length.
 _FANS = (32, 32, 16)
+# Up to this many pairs, comparing them all in one round costs less than launching more.
+_FEW_PAIRS = 1 << 20
 
 
 @lowers("TopK")
@@ -39,7 +41,7 @@ def sorted_order(x: Tensor, count: Dim, *, descending: bool) -> Tensor:
     *batch, size = x.shape
     singles = tabulate(DType.int32, (*batch, size, 1), lambda *index: scalar(index[-2], DType.int32))
     runs = _Runs(x, count, descending, singles, 1)
-    for fan in _FANS:
+    for fan in () if always(at_most(x.size * size, _FEW_PAIRS)) else _FANS:
         if not always(at_most(runs.number, fan)):
             runs = runs.merged(fan)
     order = runs.merged(None).order

@@ -16,11 +16,11 @@ from ostinato._ops.common import common_type, one_of
 from ostinato._ops.hosting import host_tensor, host_values
 from ostinato._ops.registry import find_lowering, lowers
 
-# These only move elements about, or ask for a shape.
+# These only move elements about.
 _MOVERS = [
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"),
     *("Slice", "Split", "Concat", "Pad", "CenterCropPad", "Trilu", "Where", "Compress", "OneHot", "ReverseSequence"),
-    *("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "Shape", "Size"),
+    *("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"),
 ]
 
 
@@ -29,11 +29,11 @@ def picked(places: Tensor, *pool: Tensor) -> Tensor:
     return host_tensor("pick", [places, *pool], common_type(*pool), places.shape)
 
 
-def _by_numbering(operator: str) -> Callable[..., list[Tensor]]:
+def by_numbering(operator: str, domain: str = "") -> Callable[..., list[Tensor]]:
     """Kernels move the elements' numbers, and then the host looks those up."""
 
     def lowering(*inputs: Tensor | None, opset: int, outputs: int, **attributes: Any) -> list[Tensor]:
-        numeric = find_lowering("", operator, opset, False)
+        numeric = find_lowering(domain, operator, opset, False)
         if numeric is None or numeric.on_host or attributes.get("reduction", "none") != "none":
             raise Unsupported("this form is not supported on strings or complex numbers")
         pool: list[Tensor] = []
@@ -47,14 +47,13 @@ def _by_numbering(operator: str) -> Callable[..., list[Tensor]]:
         facts = {name: fact for name, fact in (("opset", opset), ("outputs", outputs)) if name in declared}
         numbers = [numbered(x) if x is not None and is_held(x) else x for x in inputs]
         moved = numeric.function(*numbers, **attributes, **facts)
-        results = [moved] if isinstance(moved, Tensor) else moved
-        return results if operator in ("Shape", "Size") else [picked(places, *pool) for places in results]
+        return [picked(places, *pool) for places in ([moved] if isinstance(moved, Tensor) else moved)]
 
     return lowering
 
 
 for _operator in _MOVERS:
-    lowers(_operator, on_host=True)(_by_numbering(_operator))
+    lowers(_operator, on_host=True)(by_numbering(_operator))
 
 
 @lowers("Equal", on_host=True)

@@ -1,0 +1,94 @@
+"""Weights of a few bits, with a scale and a zero point for each block."""
+
+from __future__ import annotations
+
+from ostinato._dtypes import DType
+from ostinato._errors import Unsupported
+from ostinato._ir.arithmetic import where
+from ostinato._ir.constraints import fix, require, require_same
+from ostinato._ir.dim import Dim, at_most, ceil_divide
+from ostinato._ir.scalar import Expr
+from ostinato._ir.tensor import Tensor, full, tabulate
+from ostinato._ops.common import one_of, positive, replaced
+from ostinato._ops.gather import gather
+from ostinato._ops.microsoft import lowers
+from ostinato._ops.microsoft.fused import plus
+from ostinato._ops.products import matrix_product
+from ostinato._ops.quantization import dequantize
+from ostinato._ops.slicing import narrowed
+
+
+@lowers("MatMulNBits")
+def block_product(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    if weight_prepacked:
+        raise Unsupported("its weights are packed for one GPU. Export them with weight_prepacked 0.")
+    if packed.size == 0:
+        return plus(matrix_product(a, full(a.dtype, (K, N), 0)), bias)
+    blocks = ceil_divide(K, positive("block_size", block_size))
+    codes = narrowed(_unpacked(_rows(packed, N, blocks * block_size * bits // 8, "B"), bits), 1, 0, K)
+    scales = _rows(scales, N, blocks, "scales")
+    if zeros is None:
+        zeros = full(DType.uint8, scales.shape, 1 << bits - 1)
+    elif zeros.dtype is DType.uint8:
+        zeros = narrowed(_unpacked(_rows(zeros, N, ceil_divide(blocks * bits, 8), "zero_points"), bits), 1, 0, blocks)
+    zeros = _rows(zeros, N, blocks, "zero_points")
+    if groups is not None:
+        scales, zeros, block_size = gather(scales, groups, axis=1), gather(zeros, groups, axis=1), 1
+    weights = dequantize(codes.astype(DType.float32), scales, zeros, block_size=block_size)
+    return plus(matrix_product(a, weights.transpose((1, 0))), bias)
+
+
+@lowers("GatherBlockQuantized")
+def gather_blocks(
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """An index that is out of range gives zeros."""
+    axis, blocked = table.axis(gather_axis), table.axis(quantize_axis)
+    if table.dtype is DType.uint8:
+        table = _unpacked(table, bits)
+        zeros = full(DType.uint8, scales.shape, 1 << bits - 1) if zeros is None else _unpacked(zeros, bits)
+        require(at_most(scales.shape[-1], zeros.shape[-1]), "there are fewer zero points than scales")
+        zeros = narrowed(zeros, zeros.rank - 1, 0, scales.shape[-1])
+    size, block_size = table.shape[axis], block_size or fix(table.shape[blocked])
+    scales = scales.broadcast_to(replaced(table.shape, blocked, ceil_divide(table.shape[blocked], block_size)))
+    valid = (indices >= -size) & (indices < size)
+    whole = dequantize(table, scales, zeros, axis=blocked, block_size=block_size)
+    rows = gather(whole, where(valid, indices, 0), axis=axis)
+    return where(valid.reshape((*indices.shape, *[1] * (table.rank - axis - 1))), rows, 0)
+
+
+def _unpacked(x: Tensor, bits: int) -> Tensor:
+    """Each byte along the last axis holds several codes, the first in its lowest bits."""
+    each = 8 // one_of("bits", bits, 2, 4, 8)
+
+    def code(*index: Dim) -> Expr:
+        return x[(*index[:-1], index[-1] // each)] >> index[-1] % each * bits & (1 << bits) - 1
+
+    return tabulate(DType.uint8, (*x.shape[:-1], x.shape[-1] * each), code)
+
+
+def _rows(x: Tensor, count: int, length: Dim, name: str) -> Tensor:
+    require_same(x.size, count * length, f"the size of {name} and the size that K, N and block_size call for")
+    return x.reshape((count, length))
