@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TypeVar
 
 from ostinato._ir.dim import Axis, Dim, Quotient, Shape, Symbolic, exact_quotient
@@ -45,7 +46,8 @@ def _groups(kernel: Kernel) -> list[int]:
 
 
 def _with_axes(kernel: Kernel, group: int, axes: Axes) -> Kernel:
-    return type(kernel)(*kernel.fields[:group], axes, *kernel.fields[group + 1 :])
+    form: Callable[..., Kernel] = type(kernel)
+    return form(*kernel.fields[:group], axes, *kernel.fields[group + 1 :])
 
 
 def _split(axes: Axes, value: T) -> tuple[Axes, T]:

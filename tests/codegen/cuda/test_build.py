@@ -43,7 +43,7 @@ def test_a_convolution_of_free_size_feeds_tensor_cores_through_a_pipeline_of_vec
 
 def test_a_kernel_that_does_not_compile_is_named():
     program = Program("broken_kernel", "def broken_kernel(:", {"warps": 1, "stages": 1})
-    with pytest.raises(EPFail, match="broken_kernel.*sm_80"):
+    with pytest.raises(EPFail, match=r"broken_kernel.*sm_80"):
         list(build([program], target_for("sm_80", {})))
 
 

@@ -14,8 +14,8 @@ from ostinato._ir.dim import Axis
 class Span:
     """A group of axes, flattened, and the `block` consecutive places of it that the code has in hand.
 
-    With a `dimension` they lie along that dimension of the tile, as `number * block + lanes`. Without one the block is a single
-    place. `inside` names the test of a lane against the end of the group, if a lane can be past it.
+    With a `dimension` they lie along that dimension of the tile, as `number * block + lanes`. Without one the block is
+    a single place. `inside` names the test of a lane against the end of the group, if a lane can be past it.
     """
 
     name: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,5 +88,5 @@ def _chain(graph: Any, nodes: list[Any], overlapping: bool) -> None:
         edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     # cuda-bindings 13 dropped the suffix.
     add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)
-    for earlier, later in zip(nodes, nodes[1:]):
+    for earlier, later in itertools.pairwise(nodes):
         checked(add(graph, [earlier], [later], [edge], 1), "order the kernels of a graph")
