@@ -1,0 +1,14 @@
+"""Kernels for browsers: the processors' vector-loop form, printed as WebAssembly with 128-bit SIMD."""
+
+from ostinato._codegen.cpu.loops import Machine
+from ostinato._codegen.cpu.lowering import LoopGenerator
+from ostinato._codegen.generator import Generator
+from ostinato._codegen.wasm.printer import print_program
+from ostinato._plan.plan import Target
+
+# Of x86's 16 registers, engines keep one to themselves, and a product that is not fused takes another.
+MACHINE = Machine(16, 14, has_byte_dot=True)
+
+
+def generator(target: Target) -> Generator:
+    return LoopGenerator(MACHINE, print_program)

@@ -1,0 +1,139 @@
+"""Prints the vector-loop form as WebAssembly text, of a function that takes its table of addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ostinato._codegen.cpu.loops import ADDRESS, Block, Code, Function, If, Instruction, Loop, Type, Variable
+from ostinato._codegen.wasm.memory import FIRST_LOCAL, ZEROS, Address, MemoryWriter, fixed
+from ostinato._codegen.wasm.values import LANES, Value, scalar_name
+from ostinato._errors import EPFail
+from ostinato._ir.operators import Op
+from ostinato._plan.plan import Program
+from ostinato._plan.wasm import RESERVED_BYTES
+
+# V8 optimises a function only after it has spent some time in it, and never in the middle of a call. A call with no
+# table spends that time, so that the first real one need not.
+_WARM_UP = """\
+  local.get $table i32.eqz if
+    loop
+      local.get $table i32.const 1 i32.add local.tee $table i32.const 400000 i32.ne br_if 0
+    end
+    return
+  end"""
+
+
+def print_program(function: Function) -> Program:
+    printer = _Printer(function)
+    printer.block(function.body)
+    if printer.top > RESERVED_BYTES:
+        raise EPFail(f"kernel {function.name!r} needs {printer.top - FIRST_LOCAL:,} bytes of local memory: too many.")
+    declared = sorted(printer.locals.items(), key=lambda local: local[1])
+    head = [f"(func ${function.name} (param $table i32)", *(f"  (local {name} {kind})" for name, kind in declared)]
+    return Program(function.name, "\n".join([*head, _WARM_UP, *printer.prologue, *printer.lines, ")", ""]))
+
+
+class _Printer(MemoryWriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.results: dict[Instruction, Any] = {}
+        self.variables: dict[Variable, Value] = {}
+        self.broadcasts = _broadcasts(function.body)
+        self.top = FIRST_LOCAL
+
+    def block(self, block: Block) -> None:
+        outer = dict(self.variables)
+        for statement in block:
+            if isinstance(statement, Instruction):
+                operands = [self.results[operand] for operand in statement.operands]
+                self.results[statement] = self.instruction(statement, *operands)
+            elif isinstance(statement, Loop):
+                self.loop(statement)
+            else:
+                with self.inside(f"{self.results[statement.condition]} if"):
+                    self.block(statement.body)
+        self.variables = outer
+
+    def loop(self, loop: Loop) -> None:
+        type, kind = loop.counter.type, scalar_name(loop.counter.type.dtype)
+        counter = self.results[loop.counter] = self.assign(type, str(self.results[loop.start]))
+        with self.inside("loop"):
+            self.block(loop.body)
+            self.put(counter, [f"{counter} {kind}.const 1 {kind}.add"])
+            self.line(f"{counter} {self.results[loop.stop]} {kind}.ne br_if 0")
+
+    def instruction(self, instruction: Instruction, *operands: Any) -> Value | Address | None:
+        code, type, detail = instruction.code, instruction.type, instruction.detail
+        match code:
+            case Op.SELECT if type == ADDRESS:
+                return self.choose(*operands)
+            case Op() | Code.MULTIPLY_ADD | Code.BYTE_DOT:
+                return self.operator(code, type, *operands)
+            case Code.CONSTANT:
+                return self.constant(type, np.frombuffer(detail, type.dtype.numpy))
+            case Code.PART | Code.PARTS:
+                return self.constant(type, code is Code.PARTS)
+            case Code.ARGUMENT:
+                return self.pointer(f"local.get $table i32.load offset={4 * detail}")
+            case Code.LOCAL:
+                start, self.top = self.top, self.top + detail[0] + -detail[0] % 64
+                return fixed(start)
+            case Code.ZEROS:
+                assert detail <= FIRST_LOCAL - ZEROS
+                return fixed(ZEROS)
+            case Code.ADVANCE:
+                return self.advance(operands[0], operands[1], detail)
+            case Code.GET:
+                return self.assign(type, *self.variables[detail].pieces)
+            case Code.SET:
+                if detail not in self.variables:
+                    self.variables[detail] = self.fresh(detail.type)
+                self.put(self.variables[detail], operands[0].pieces)
+            case Code.LOAD if instruction in self.broadcasts:
+                return self.broadcast(Type(type.dtype, LANES), *operands)
+            case Code.LOAD:
+                return self.load(type, *operands)
+            case Code.GATHER:
+                return self.gather(type, *operands)
+            case Code.STORE:
+                self.store(*operands)
+            case Code.SCATTER:
+                self.scatter(*operands)
+            case Code.PREFETCH:
+                pass
+            case Code.SPLAT:
+                return operands[0] if operands[0].type == type else self.splat(operands[0], type.lanes)
+            case Code.PACK:
+                return self.pack(type, operands)
+            case Code.LANE:
+                return self.lane(operands[0], detail)
+            case Code.INTERLEAVE:
+                return self.interleave(operands[0], operands[1], detail)
+            case Code.REDUCE:
+                return self.reduce(detail, operands[0])
+            case _:
+                raise TypeError(f"{code.name} cannot be printed as WebAssembly")
+        return None
+
+
+def _broadcasts(body: Block) -> set[Instruction]:
+    """The 32-bit loads that are wanted only in all lanes of a vector."""
+    splats: set[Instruction] = set()
+    scalars: set[Instruction] = set()
+    for statement in _statements(body):
+        if isinstance(statement, Instruction):
+            is_splat = statement.code is Code.SPLAT and statement.type.lanes == LANES
+            (splats if is_splat else scalars).update(statement.operands)
+        elif isinstance(statement, Loop):
+            scalars |= {statement.start, statement.stop}
+    return {each for each in splats - scalars if each.code is Code.LOAD and each.type.dtype.itemsize == 4}
+
+
+def _statements(block: Block) -> Iterator[Instruction | Loop | If]:
+    for statement in block:
+        yield statement
+        if not isinstance(statement, Instruction):
+            yield from _statements(statement.body)

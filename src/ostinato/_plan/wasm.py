@@ -1,0 +1,10 @@
+"""What a WebAssembly Program and whoever runs it agree on. docs/wasm.md describes the convention in full."""
+
+from ostinato._plan.plan import Target
+
+TARGET = Target("wasm")
+# For engines with relaxed SIMD. It has the same Programs, and only their binaries differ.
+RELAXED = Target("wasm", features=("relaxed",))
+
+# The start of memory is the kernels' own. Buffers and tables lie above it.
+RESERVED_BYTES = 2 << 20

@@ -1,0 +1,52 @@
+"""WebAssembly gives the oracle's numbers, with relaxed SIMD and without."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ostinato._dtypes import DType
+from ostinato._ir.arithmetic import erf
+from ostinato._ir.dim import Axis
+from ostinato._ir.kernel import Pointwise
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Expr
+from tests.codegen import kernels
+from tests.codegen.harness import check, compare
+from tests.codegen.kernels import OPERATOR_TYPES, Buffers, n
+from tests.codegen.test_kernels import (  # noqa: F401
+    test_a_kernel_agrees_with_the_oracle,
+    test_an_index_out_of_range_leaves_its_code_in_the_fault_word,
+    test_every_operator_at_awkward_values,
+)
+
+STORED_TYPES = [*OPERATOR_TYPES, DType.int8, DType.uint8, DType.int16, DType.uint16, DType.float16]
+
+
+@pytest.mark.parametrize("dtype", STORED_TYPES, ids=str)
+@pytest.mark.parametrize("extent", [1, n], ids=["scalars", "vectors"])
+def test_every_type_converts_to_every_other(device, dtype, extent):
+    make, i = Buffers(), Axis(extent, "i")
+    x = make.dense(dtype, i)
+    kernel = Pointwise(tuple(make.store(x.astype(each), i, dtype=each) for each in STORED_TYPES), (i,))
+    values = np.array([0, 1, 2.75, 100, 127, 0.5, 3] if dtype.is_float else [0, 1, -1, 200, -129, 2**31, 2**40 + 5])
+    for part in values[:, None] if extent == 1 else [values]:
+        for got, expected in compare(device, kernel, len(part), [part.astype(dtype.numpy)]):
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("dtype", [DType.float64, DType.uint32, DType.int32], ids=str)
+def test_products_of_other_types(device, dtype):
+    for constant in (True, False):
+        check(device, kernels.product(dtype, dtype, columns=13, depth=9, constant=constant), 7)
+
+
+def test_the_float64_functions_that_javascript_lacks(device):
+    make, i = Buffers(), Axis(n, "i")
+    x, y = make.dense(DType.float64, i), make.dense(DType.float64, i)
+    kernel = Pointwise((make.store(erf(x), i), make.store(Expr.apply(Op.REMAINDER, x, y), i)), (i,))
+    extremes = [5e-324, 3e-320, 1e-300, 0.1, 3, 1e17, 1.7e308]
+    pairs = np.array([*itertools.product([*extremes, *np.linspace(-7, 7, 281)], extremes)])
+    (erfs, expected_erfs), remainders = compare(device, kernel, len(pairs), list(pairs.T.copy()))
+    np.testing.assert_allclose(erfs, expected_erfs, 1e-15, 1e-323)
+    np.testing.assert_array_equal(*remainders)
