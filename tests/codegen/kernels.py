@@ -4,7 +4,19 @@ from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import erf, exp, greater, sqrt, where
 from ostinato._ir.dim import Axis, Symbol, less_than, minimum
 from ostinato._ir.index import extents, ravel, volume
-from ostinato._ir.kernel import Attention, Buffer, Contraction, Fold, Pointwise, Read, Rowwise, Serial, Size, Store
+from ostinato._ir.kernel import (
+    Attention,
+    BlockProduct,
+    Buffer,
+    Contraction,
+    Fold,
+    Pointwise,
+    Read,
+    Rowwise,
+    Serial,
+    Size,
+    Store,
+)
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, scalar, within
 
@@ -240,6 +252,15 @@ def image_convolution(height, width, channels, filters, border=1, types=(FLOAT, 
     return Contraction((store,), (), (b, y, x), (k,), (r, s, c), pixel, weights)
 
 
+def block_product(dtype, columns, depth, block, has_zeros=False, rounds_left=False):
+    """With a residual."""
+    make, i, j, k = Buffers(), Axis(n, "i"), Axis(columns, "j"), Axis(depth, "k")
+    left, codes = make.dense(dtype, i, k), make.new(DType.uint32, columns * depth // 8, True)
+    scales, *zeros = (make.new(dtype, columns * depth // block, True) for _ in range(1 + has_zeros))
+    store = make.store(Accumulator(FLOAT) + make.dense(dtype, i, j), i, j, dtype=dtype)
+    return BlockProduct((store,), (i,), j, k, left, codes, scales, next(iter(zeros), None), block, rounds_left)
+
+
 # Each with the values of n to try it at.
 KERNELS = {
     "storage": (storage(), [0, 1, 300]),
@@ -265,6 +286,8 @@ KERNELS = {
     "upsampling": (upsampling(24), [9]),
     "narrow_upsampling": (upsampling(2), [9]),
     "framed_signal": (framed_signal(), [1, 50]),
+    "block_product": (block_product(FLOAT, 70, 96, 32), [0, 1, 2, 19]),
+    "half_block_product": (block_product(HALF, 5, 256, 128, has_zeros=True), [1, 6]),
     "merged_products": (merged_products(), [20]),
     "normalisation": (normalisation(n, 100), [0, 1, 7]),
     "long_normalisation": (normalisation(2, n), [0, 1, 200, 9000]),

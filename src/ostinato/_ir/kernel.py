@@ -1,6 +1,6 @@
 """Kernels: loop nests over flat buffers. This is all that a code generator sees.
 
-There are five forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
+There are six forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
 extent may be 0 at run time. An offset counts elements and is in range wherever the axes are and its mask holds.
 Offsets are mostly affine in the axes, but may hold any atom. No buffer that is stored to overlaps another, and only a
 `Serial` kernel reads one that it stores to.
@@ -155,6 +155,44 @@ class Contraction(Kernel):
         dtype = self.left.dtype
         total = Fold.simplified(dtype, Op.ADD, self.depth, self.left * self.right)
         return Pointwise(substitute(self.stores, {Accumulator(dtype): total}), self.batch + self.rows + self.columns)
+
+
+class BlockProduct(Kernel):
+    """A product with 4-bit weights: sums `left * weight` over `depth`, then stores, with the sum as Accumulator.
+
+    `left` is float32 once read, affine in `rows`, dense along `depth`, and has no mask. `column` and `depth` have
+    constant extents, and the latter is a multiple of `block`, a power of two from 16 up.
+
+    Three constant buffers, which nothing else in the kernel reads, have a row for each column. `codes` has eight to
+    a uint32, the first in its lowest bits. `scales` and `zeros` have a float for each block. Without `zeros` all are 8.
+    If `rounds_left`, a target may round each block of `left` to 8 bits, in steps of its greatest magnitude over 127.
+    """
+
+    rows: Axes
+    column: Axis
+    depth: Axis
+    left: Read
+    codes: Buffer
+    scales: Buffer
+    zeros: Buffer | None
+    block: int
+    rounds_left: bool
+
+    @property
+    def weight(self) -> Expr:
+        """The element at `column` and `depth`."""
+
+        def read(buffer: Buffer, run: int) -> Expr:
+            return Read(buffer.dtype.compute, (), buffer, self.column * (self.depth.extent // run) + self.depth // run)
+
+        code = (read(self.codes, 8) >> self.depth % 8 * 4 & 15).astype(DType.float32)
+        return (code - (read(self.zeros, self.block) if self.zeros else 8)) * read(self.scales, self.block)
+
+    def decomposed(self) -> Rowwise:
+        """The same work, unpacking each weight where it is used."""
+        total = Fold(DType.float32, Op.ADD, (self.depth,), self.left * self.weight)
+        stores = substitute(self.stores, {Accumulator(DType.float32): total})
+        return Rowwise(stores, (*self.rows, self.column), (self.depth,), False)
 
 
 class Attention(Kernel):

@@ -16,6 +16,7 @@ from ostinato._ir.index import stride
 from ostinato._ir.kernel import (
     Attention,
     Axes,
+    BlockProduct,
     Buffer,
     Contraction,
     Fold,
@@ -49,6 +50,9 @@ def run(kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int
             case Contraction(stores, batch, rows, columns, depth, left, right):
                 space.accumulate(space.product(space[left], space[right], batch, rows, columns, depth))
                 space.store(stores, batch + rows + columns)
+            case BlockProduct(stores, rows, column, depth, left):
+                space.accumulate(space.product(space[left], space[kernel.weight], (), rows, (column,), (depth,)))
+                space.store(stores, (*rows, column))
             case Attention():
                 space.accumulate(_attend(kernel, space))
                 space.store(kernel.stores, (*kernel.batch, kernel.queries, kernel.width))

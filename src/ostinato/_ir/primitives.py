@@ -23,6 +23,16 @@ class MatMul(Tensor):
     right: Tensor
 
 
+class BlockProduct(Tensor):
+    """[..., depth] by constant weights of 4 bits, which lie as the kernel of this name takes them."""
+
+    left: Tensor
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    rounds_left: bool
+
+
 class Convolution(Tensor):
     """[batch, channels, ...] by [filters, channels / groups, ...]. All that lies outside the input counts as 0."""
 

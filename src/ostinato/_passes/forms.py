@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ostinato._ir import kernel as kernels
-from ostinato._ir.dim import Axis, Dim, Shape
+from ostinato._ir.dim import Axis, Dim, Shape, evaluate
 from ostinato._ir.index import at, axes_of, extents, loops, ravel, volume
-from ostinato._ir.kernel import Axes, Contraction, Fold, Kernel, Pointwise, Read, Rowwise, Serial, Store
+from ostinato._ir.kernel import Axes, Buffer, Contraction, Fold, Kernel, Pointwise, Read, Rowwise, Serial, Store
 from ostinato._ir.operators import Op, identity
-from ostinato._ir.primitives import Attention, Convolution, MatMul, Scan, Scatter
+from ostinato._ir.primitives import Attention, BlockProduct, Convolution, MatMul, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Expr, Mask, inside_of, masked, undecided, within
 from ostinato._ir.tensor import Load, Reduce, Tensor
 from ostinato._ir.term import find, substitute
@@ -47,6 +47,8 @@ def form_of(tensor: Tensor, memory: Memory, inline: Callable[[Expr], Expr]) -> F
     match tensor:
         case MatMul():
             return _matmul(tensor, memory)
+        case BlockProduct():
+            return _block_product(tensor, memory)
         case Convolution():
             return _convolution(tensor, memory)
         case Attention():
@@ -104,6 +106,25 @@ def _matmul(tensor: MatMul, memory: Memory) -> Form:
     return _contraction(
         tensor.axes, row_major(tensor.rank), groups, _read(left, (*outer, row, depth)), right_read, memory
     )
+
+
+def _block_product(tensor: BlockProduct, memory: Memory) -> Form:
+    *rows, _ = tensor.axes
+    column, depth = Axis(tensor.shape[-1], "column"), Axis(tensor.left.shape[-1], "k")
+    source = _strided(tensor.left, range(tensor.rank), memory)
+    if source.stride(tensor.rank - 1) != 1:
+        source = memory.arranged(source, row_major(tensor.rank))
+
+    def table(operand: Tensor) -> Buffer:
+        return _own_weights(_read(memory.placement(operand), operand.axes), loops(operand.axes), memory).buffer
+
+    tables = table(tensor.codes), table(tensor.scales), None if tensor.zeros is None else table(tensor.zeros)
+    left, block = _read(source, (*rows, depth)), evaluate(depth.extent // tensor.scales.shape[1], {})
+
+    def kernel(stores: Stores) -> Kernel:
+        return kernels.BlockProduct(stores, loops(rows), column, depth, left, *tables, block, tensor.rounds_left)
+
+    return Form((*rows, column), row_major(tensor.rank), kernel)
 
 
 def _convolution(tensor: Convolution, memory: Memory) -> Form:

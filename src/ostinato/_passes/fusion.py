@@ -16,7 +16,7 @@ from ostinato._ir.graph import Graph
 from ostinato._ir.index import at, extents, loops, volume
 from ostinato._ir.kernel import Axes
 from ostinato._ir.operators import Op
-from ostinato._ir.primitives import Attention, Convolution, MatMul, Scatter
+from ostinato._ir.primitives import Attention, BlockProduct, Convolution, MatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
 from ostinato._ir.term import find, walk
@@ -137,7 +137,7 @@ class _Grouping:
 
     def _becomes_producer(self, group: Group, uses: list[_Use]) -> bool:
         value = group.root
-        if len(uses) != 1 or not isinstance(value, MatMul | Convolution | Attention | Reduce):
+        if len(uses) != 1 or not isinstance(value, MatMul | BlockProduct | Convolution | Attention | Reduce):
             return False
         consumer, index, masked = uses[0]
         if masked or consumer.producer or consumer.columns or not isinstance(consumer.root, Map):

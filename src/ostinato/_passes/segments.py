@@ -14,7 +14,7 @@ from ostinato._codegen.generator import Generator, Implementation
 from ostinato._dtypes import Array
 from ostinato._ir.dim import Atom, Axis, Dim, minimum, total
 from ostinato._ir.index import loops, volume
-from ostinato._ir.kernel import Attention, Buffer, Contraction, Fold, Kernel, Read, Size
+from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Fold, Kernel, Read, Size
 from ostinato._ir.scalar import Apply, Checked
 from ostinato._ir.term import Term, find, postorder, substitute, terms_in
 from ostinato._passes.layout import Buffers
@@ -139,6 +139,8 @@ def _flops(kernel: Kernel) -> Dim:
     match kernel:
         case Contraction(_, batch, rows, columns, depth):
             return 2 * volume(batch + rows + columns + depth)
+        case BlockProduct(_, rows, column, depth):
+            return 2 * volume((*rows, column, depth))
         case Attention(_, batch, queries, keys, depth, width):
             return 2 * volume((*batch, queries, keys)) * (depth.extent + width.extent)
     operations = (term for term in find(kernel, Apply) + find(kernel, Fold) if term.dtype.is_float)
@@ -148,4 +150,5 @@ def _flops(kernel: Kernel) -> Dim:
 def _bytes(kernel: Kernel) -> Dim:
     """Each element that is touched, counted once."""
     accesses = {read.buffer: read.offset for read in find(kernel, Read)} | {s.buffer: s.offset for s in kernel.stores}
-    return total(minimum(b.size, volume(loops([offset]))) * b.dtype.itemsize for b, offset in accesses.items())
+    counts = {buffer: minimum(buffer.size, volume(loops([offset]))) for buffer, offset in accesses.items()}
+    return total(counts.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)

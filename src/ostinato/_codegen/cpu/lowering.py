@@ -18,7 +18,7 @@ from ostinato._codegen.cpu.winograd import Winograd
 from ostinato._codegen.generator import Implementation, Scratch
 from ostinato._ir.dim import Dim, bounds
 from ostinato._ir.index import volume
-from ostinato._ir.kernel import Attention, Buffer, Contraction, Fold, Kernel, Pointwise, Rowwise, Serial
+from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Fold, Kernel, Pointwise, Rowwise, Serial
 from ostinato._ir.operators import Op
 from ostinato._ir.term import find
 from ostinato._plan.plan import Program, Variant
@@ -45,6 +45,8 @@ class LoopGenerator:
         match kernel:
             case Contraction():
                 return self._contraction(contraction.with_fewest_batches(kernel), name, buffers)
+            case BlockProduct():
+                return self._implement(kernel.decomposed(), name, buffers)
             case Attention():
                 return Implementation((self._attention(kernel, name),))
         return Implementation((self._stage(kernel, name),))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ostinato._codegen.cuda import attention, contraction, pointwise, rowwise
 from ostinato._codegen.cuda.chip import Chip
 from ostinato._codegen.generator import Implementation
-from ostinato._ir.kernel import Attention, Contraction, Kernel, Pointwise, Rowwise, Serial
+from ostinato._ir.kernel import Attention, BlockProduct, Contraction, Kernel, Pointwise, Rowwise, Serial
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class TritonGenerator:
                 return self.implement(kernel.decomposed(), name)
             case Contraction():
                 return contraction.implement(kernel, name, self.chip)
+            case BlockProduct():
+                return self.implement(kernel.decomposed(), name)
             case Attention():
                 return attention.implement(kernel, name, self.chip)
             case Rowwise():

@@ -14,7 +14,7 @@ from ostinato._codegen.webgpu.rowwise import rowwise
 from ostinato._codegen.webgpu.shader import Draft, bindings_allowed, least_pieces, variants
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
-from ostinato._ir.kernel import Attention, Buffer, Contraction, Kernel, Pointwise, Rowwise, Serial
+from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Kernel, Pointwise, Rowwise, Serial
 from ostinato._ir.scalar import Expr
 from ostinato._ir.term import walk
 from ostinato._plan.plan import Target
@@ -36,6 +36,8 @@ class WebGpuGenerator:
                 f"kernel '{name}' computes in float64, which WebGPU does not have. "
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
+        if isinstance(kernel, BlockProduct):
+            return self._with_gathers(kernel.decomposed(), name)
         if not isinstance(kernel, Contraction):
             return self._with_gathers(kernel, name)
         if kernel.left.dtype.itemsize != 4:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ostinato._dtypes import DType
-from ostinato._errors import Unsupported
+from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.arithmetic import where
 from ostinato._ir.constraints import fix, require, require_same
 from ostinato._ir.dim import Dim, at_most, ceil_divide
+from ostinato._ir.primitives import BlockProduct
 from ostinato._ir.scalar import Expr
-from ostinato._ir.tensor import Tensor, full, tabulate
-from ostinato._ops.common import one_of, positive, replaced
+from ostinato._ir.tensor import Constant, Tensor, constant, full, tabulate
+from ostinato._ops.common import common_type, one_of, positive, replaced, shape_of
 from ostinato._ops.gather import gather
 from ostinato._ops.microsoft import lowers
 from ostinato._ops.microsoft.fused import plus
 from ostinato._ops.products import matrix_product
 from ostinato._ops.quantization import dequantize
-from ostinato._ops.slicing import narrowed
+from ostinato._ops.slicing import narrowed, pad
+
+_SMALLEST_BLOCK = 16
 
 
 @lowers("MatMulNBits")
@@ -40,12 +45,15 @@ def block_product(
         return plus(matrix_product(a, full(a.dtype, (K, N), 0)), bias)
     blocks = ceil_divide(K, positive("block_size", block_size))
     codes = narrowed(_unpacked(_rows(packed, N, blocks * block_size * bits // 8, "B"), bits), 1, 0, K)
-    scales = _rows(scales, N, blocks, "scales")
+    scales, middle = _rows(scales, N, blocks, "scales"), full(DType.uint8, (N, blocks), 1 << bits - 1)
     if zeros is None:
-        zeros = full(DType.uint8, scales.shape, 1 << bits - 1)
+        zeros = middle
     elif zeros.dtype is DType.uint8:
         zeros = narrowed(_unpacked(_rows(zeros, N, ceil_divide(blocks * bits, 8), "zero_points"), bits), 1, 0, blocks)
     zeros = _rows(zeros, N, blocks, "zero_points")
+    is_regular = bits == 4 and groups is None and block_size >= _SMALLEST_BLOCK and block_size.bit_count() == 1
+    if is_regular and isinstance(packed, Constant) and scales.is_constant and zeros.is_constant:
+        return plus(_packed_product(a, packed, scales, None if zeros is middle else zeros, K, accuracy_level), bias)
     if groups is not None:
         scales, zeros, block_size = gather(scales, groups, axis=1), gather(zeros, groups, axis=1), 1
     weights = dequantize(codes.astype(DType.float32), scales, zeros, block_size=block_size)
@@ -77,6 +85,20 @@ def gather_blocks(
     whole = dequantize(table, scales, zeros, axis=blocked, block_size=block_size)
     rows = gather(whole, where(valid, indices, 0), axis=axis)
     return where(valid.reshape((*indices.shape, *[1] * (table.rank - axis - 1))), rows, 0)
+
+
+def _packed_product(
+    a: Tensor, packed: Constant, scales: Tensor, zeros: Tensor | None, depth: int, level: int
+) -> Tensor:
+    """The weights stay as they are. A last block that is not full meets zeros."""
+    dtype, columns = common_type(a, scales), scales.shape[0]
+    if dtype.compute is not DType.float32 or packed.dtype is not DType.uint8:
+        raise InvalidGraph(f"A must be a float of up to 32 bits and B uint8, but they are {dtype} and {packed.dtype}")
+    require_same(shape_of(a, 1, "A", or_more=True)[-1], depth, "the last size of A and K")
+    codes = constant(np.ascontiguousarray(packed.data.array).reshape(fix(columns), -1).view(np.uint32))
+    left = pad(a, pads=[*[0] * (2 * a.rank - 1), 8 * codes.shape[1] - depth])
+    zeros = None if zeros is None else zeros.astype(dtype)
+    return BlockProduct(dtype, (*a.shape[:-1], columns), left, codes, scales, zeros, rounds_left=level == 4)
 
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
