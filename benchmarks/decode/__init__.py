@@ -1,0 +1,1 @@
+"""Times a language model token by token, beside transformers on CUDA and beside onnxruntime on the CPU."""
