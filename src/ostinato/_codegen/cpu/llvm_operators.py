@@ -34,6 +34,11 @@ _INSTRUCTIONS = {
 }
 _INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "rint"}
 _PAIRED_PRODUCTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_PAIRED_BYTE_PRODUCTS = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
+}
 _C_FUNCTIONS = {op: op.name.lower() for op in (Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF)} | {Op.POWER: "pow"}
 
 
@@ -144,14 +149,24 @@ class OperatorPrinter:
             case Code.MULTIPLY_ADD:
                 return self.call(type, f"llvm.fmuladd.{suffix(type)}", *operands)
             case Code.BYTE_DOT:
-                return self._byte_dot(*operands)
+                return self._byte_dot(bool(detail), *operands)
+            case Code.PAIR_DOT:
+                return self._pair_dot(*operands)
         raise TypeError(f"{code.name} is no operator")
 
-    def _byte_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
-        """Without VNNI, even and odd bytes are widened apart: x86's older product of bytes saturates."""
+    def _pair_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
+        halves = (self._bitcast(each, Type(DType.int16, 2 * total.type.lanes)) for each in (a, b))
+        return self._binary(Op.ADD, total, self.call(total.type, _PAIRED_PRODUCTS[total.type.lanes], *halves))
+
+    def _byte_dot(self, is_small: bool, a: Operand, b: Operand, total: Operand) -> Operand:
+        """x86's older product of bytes saturates. Where it might, even and odd bytes are widened apart."""
         type = total.type
         if self.has_vnni:
             return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
+        if is_small:
+            operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
+            pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
+            return self._pair_dot(pairs, _number(pairs.type, 1), total)
         unsigned, signed = (
             self._bitcast(a, Type(DType.uint16, 2 * type.lanes)),
             self._bitcast(b, Type(DType.int16, 2 * type.lanes)),
@@ -162,9 +177,7 @@ class OperatorPrinter:
             self._binary(Op.SHIFT_RIGHT, self._binary(Op.SHIFT_LEFT, signed, eight), eight),
         )
         odd = self._binary(Op.SHIFT_RIGHT, unsigned, eight), self._binary(Op.SHIFT_RIGHT, signed, eight)
-        for pair in even, odd:
-            total = self._binary(Op.ADD, total, self.call(type, _PAIRED_PRODUCTS[type.lanes], *pair))
-        return total
+        return self._pair_dot(*odd, self._pair_dot(*even, total))
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
         dtype = a.type.dtype

@@ -72,7 +72,10 @@ class Code(Enum):
     INTERLEAVE = auto()  # a, b [0 for their low halves, 1 for their high ones]: a lane of each in turn
     REDUCE = auto()  # vector [ADD, MULTIPLY, MIN, MAX or, of bools, OR]
     MULTIPLY_ADD = auto()  # a, b, c: the float a * b + c, fused where the processor can
-    BYTE_DOT = auto()  # a, b, c, all int32: c plus the products of a's four unsigned bytes and b's signed ones
+
+    # Both take a, b and c, all int32, and give c plus the products of the narrow integers in a and in b.
+    PAIR_DOT = auto()  # two int16 in each
+    BYTE_DOT = auto()  # four uint8 in a, four int8 in b [whether two neighbouring products always sum within int16]
 
 
 @dataclass(eq=False, repr=False, slots=True)
