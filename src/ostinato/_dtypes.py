@@ -42,6 +42,9 @@ class DType(Enum):
     float6_e2m3fn = 27
     float6_e3m2fn = 28
 
+    # Enum's own hash is written in Python, and members are in the key of every term.
+    __hash__ = object.__hash__
+
     def __str__(self) -> str:
         return self.name
 
@@ -64,29 +67,29 @@ class DType(Enum):
         """Bytes in memory. Types narrower than a byte take a whole one, as they do in NumPy."""
         return 2 if self is DType.bfloat16 else self.storage.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> "Flag":
         return "float" in self.name
 
-    @property
+    @cached_property
     def is_integer(self) -> "Flag":
         return "int" in self.name
 
-    @property
+    @cached_property
     def is_signed(self) -> "Flag":
         return self.is_float or self.name.startswith("int")
 
-    @property
+    @cached_property
     def is_numeric(self) -> "Flag":
         """Whether kernels can hold it."""
         return self not in (DType.string, DType.complex64, DType.complex128)
 
-    @property
+    @cached_property
     def is_encoded(self) -> "Flag":
         """Whether kernels see only this type's bits, as uint8, and casts do the decoding."""
         return self.value > DType.bfloat16.value
 
-    @property
+    @cached_property
     def storage(self) -> "DType":
         """The type of a kernel's buffer."""
         return DType.uint8 if self.is_encoded else self

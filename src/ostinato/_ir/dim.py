@@ -28,6 +28,8 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 MAX_SIZE = 2**31 - 1
 _PROOF_STEPS = 10
 _serial = itertools.count()
+_order_of = operator.attrgetter("order")
+_remembered = lru_cache(maxsize=1 << 14)
 
 
 class Symbolic(Term):
@@ -36,7 +38,7 @@ class Symbolic(Term):
     __array_ufunc__ = None
 
     def __add__(self, other: Dim) -> Dim:
-        return self if other == 0 else _polynomial((*terms(self), *terms(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         return self if other == 1 else _product(self, other)
@@ -179,8 +181,10 @@ class Polynomial(Symbolic):
 
     @classmethod
     def simplified(cls, *fields: Any) -> Dim:
-        products = (product(factors) * coefficient for factors, coefficient in fields[0])
-        return _polynomial(term for each in products for term in terms(each))
+        summands: list[tuple[Monomial, int]] = []
+        for factors, coefficient in fields[0]:
+            summands += [(atoms, c * coefficient) for atoms, c in terms(product(factors))]
+        return _polynomial(summands)
 
     def range_within(self, ranges: Mapping[str, Range]) -> Range:
         low = high = 0
@@ -279,7 +283,7 @@ def never(condition: Dim) -> bool:
     return always(negation(condition))
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def _prove(condition: Dim, steps: int) -> bool:
     """Puts an atom's worst case in its place, again and again, until the ranges alone decide."""
     low, high = bounds(condition)
@@ -316,6 +320,8 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     for factors, coefficient in summands:
         sums[factors] = sums.get(factors, 0) + coefficient
     kept = [term for term in sums.items() if term[1]]
+    if len(kept) > 1:
+        return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), *map(_order_of, term[0])))))
     match kept:
         case []:
             return 0
@@ -323,21 +329,28 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
             return constant
         case [((atom,), 1)]:
             return atom
-    return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.order for atom in term[0]]))))
+    return Polynomial(tuple(kept))
 
 
+@_remembered
+def _sum(a: Dim, b: Dim) -> Dim:
+    return _polynomial(terms(a) + terms(b))
+
+
+@_remembered
 def _product(a: Dim, b: Dim) -> Dim:
     pairs = itertools.product(terms(a), terms(b))
-    return _polynomial((tuple(sorted(x + y, key=lambda atom: atom.order)), c * d) for (x, c), (y, d) in pairs)
+    return _polynomial([(tuple(sorted(x + y, key=_order_of)) if y else x, c * d) for (x, c), (y, d) in pairs])
 
 
+@_remembered
 def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """`whole` and `rest`, such that `dividend == whole * divisor + rest`, by cancelling leading terms."""
     whole: Dim = 0
     rest = dividend
     for leading, scale in terms(divisor)[:1]:
         while parts := [
-            (tuple((Counter(factors) - Counter(leading)).elements()), coefficient // scale)
+            (_without(factors, leading), coefficient // scale)
             for factors, coefficient in terms(rest)
             if coefficient % scale == 0 and all(factors.count(atom) >= leading.count(atom) for atom in leading)
         ]:
@@ -346,7 +359,14 @@ def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     return whole, rest
 
 
-@lru_cache(maxsize=1 << 14)
+def _without(factors: Monomial, divisor: Monomial) -> Monomial:
+    kept = list(factors)
+    for atom in divisor:
+        kept.remove(atom)
+    return tuple(kept)
+
+
+@_remembered
 def _quotient(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         return 0

@@ -59,6 +59,8 @@ class Op(Enum):
     CAST = auto()  # to an integer, a float rounds toward zero and is unspecified out of range; to bool, `!= 0`
     BITCAST = auto()  # between types of one width
 
+    __hash__ = object.__hash__  # as DType's
+
 
 COMPARISONS = frozenset({Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.NOT_EQUAL})
 

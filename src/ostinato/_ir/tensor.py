@@ -11,7 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -46,13 +46,11 @@ _LITERAL_TERMS = 48
 class Value(metaclass=Interned):
     """A vertex of the graph. Its operands are the values in its fields, and those that its expressions load."""
 
+    fields: ClassVar[tuple[Any, ...]]
+
     def __post_init__(self) -> None:
         # Asked for now, while the operands' answers are at hand, so that a deep graph needs no recursion.
         self.is_constant  # noqa: B018
-
-    @property
-    def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in type(self).__match_args__)
 
     @property
     def whole_operands(self) -> list[Value]:

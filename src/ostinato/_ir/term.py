@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from functools import reduce
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -14,45 +16,62 @@ Vertex = TypeVar("Vertex", bound=Hashable)
 
 _instances: WeakValueDictionary[tuple[object, ...], object] = WeakValueDictionary()
 _instances_lock = threading.RLock()
+_class_numbers = itertools.count()
 
 
 @dataclass_transform(eq_default=False)
 class Interned(type):
-    """Makes a class a frozen dataclass with one instance per value.
+    """Makes a class a frozen dataclass with one instance per value, which has all its `fields` as a tuple too.
 
     Equality is then identity, which costs nothing at any depth, and common subexpressions merge as they are built.
+    Each class has a `bit` of its own, and its `lineage` has those of its bases as well.
     """
 
     __match_args__: tuple[str, ...]
 
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
+        dataclasses.dataclass(init=False, frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
+        cls.bit = 1 << next(_class_numbers)
+        cls.lineage = sum(base.bit for base in cls.__mro__ if isinstance(base, Interned))
 
     def __call__(cls, *fields: Any, **named: Any) -> Any:
         if named or len(fields) != len(cls.__match_args__):
-            draft = super().__call__(*fields, **named)
-            fields = tuple(getattr(draft, name) for name in cls.__match_args__)
+            fields = cls._completed(fields, named)
         key = (cls, *fields)
         instance = _instances.get(key)
         if instance is None:
+            draft: Any = object.__new__(cls)  # type: ignore[arg-type]
+            vars(draft).update(zip(cls.__match_args__, fields), fields=fields)
+            draft.__post_init__()
             with _instances_lock:
-                instance = _instances.setdefault(key, super().__call__(*fields))
+                instance = _instances.setdefault(key, draft)
         return instance
+
+    def _completed(cls, fields: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        """With the fields that are given by name, or have a default."""
+        rest = [named.pop(name) if name in named else getattr(cls, name) for name in cls.__match_args__[len(fields) :]]
+        if named or len(fields) > len(cls.__match_args__):
+            raise TypeError(f"{cls.__name__} has the fields {cls.__match_args__}")
+        return *fields, *rest
 
 
 class Term(metaclass=Interned):
-    """A tree whose children are the terms in its fields, however deep in tuples they stand."""
+    """A tree whose `children` are the terms in its fields, however deep in tuples they stand.
+
+    `kinds` has the bits of the classes of all the terms in it, so that a search passes over most of a tree.
+    """
 
     is_leaf: ClassVar[bool] = False
+    fields: ClassVar[tuple[Any, ...]]
+    children: ClassVar[tuple[Term, ...]]
+    kinds: ClassVar[int]
 
-    @property
-    def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in type(self).__match_args__)
-
-    @cached_property
-    def children(self) -> tuple[Term, ...]:
-        return () if self.is_leaf else tuple(terms_in(self.fields))
+    def __post_init__(self) -> None:
+        children, kinds = () if self.is_leaf else tuple(terms_in(self.fields)), type(self).lineage
+        for child in children:
+            kinds |= child.kinds
+        vars(self).update(children=children, kinds=kinds)
 
     @classmethod
     def simplified(cls, *fields: Any) -> Any:
@@ -63,12 +82,14 @@ class Term(metaclass=Interned):
         return f"{type(self).__name__}({', '.join(map(str, self.fields))})"
 
 
-def terms_in(value: object) -> Iterator[Term]:
-    if isinstance(value, Term):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from terms_in(item)
+def terms_in(value: object) -> list[Term]:
+    found: list[Term] = []
+    for item in value if isinstance(value, tuple) else (value,):
+        if isinstance(item, tuple):
+            found += terms_in(item)
+        elif isinstance(item, Term):
+            found.append(item)
+    return found
 
 
 def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
@@ -93,46 +114,68 @@ def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Iterable[Ver
 
 def walk(value: object) -> list[Term]:
     """The terms in a term or a tuple, children first."""
-    return postorder(terms_in(value), lambda term: term.children)
+    return _holding(value, Term.bit)
 
 
 def find(value: object, kind: type[T]) -> list[T]:
-    return [term for term in walk(value) if isinstance(term, kind)]
+    bits = kind.bit if isinstance(kind, Interned) else sum(each.bit for each in get_args(kind))
+    return [term for term in _holding(value, bits) if type(term).lineage & bits]  # type: ignore[misc]
 
 
 def transform(value: T, rule: Callable[[Term], object]) -> T:
     """Rebuilds from the leaves up, putting `rule(term)` in the place of each rebuilt term."""
-    results: dict[Term, object] = {}
+    changes: dict[Term, object] = {}
     for term in walk(value):
-        rebuilt = _rebuild(term, results)
-        results[term] = rebuilt if _folded_away(term, rebuilt, results) else rule(rebuilt)
-    return _look_up(value, results)
+        rebuilt = _rebuild(term, changes)
+        result = rebuilt if rebuilt is not term and _folded_away(term, rebuilt, changes) else rule(rebuilt)
+        if result is not term:
+            changes[term] = result
+    return _look_up(value, changes)
 
 
 def substitute(value: T, replacements: Mapping[Any, object]) -> T:
     """Makes all the replacements at once. What is put in is not searched again."""
-    if not replacements:
-        return value
-    results: dict[Term, object] = {}
-    for term in postorder(terms_in(value), lambda term: () if term in replacements else term.children):
-        results[term] = replacements[term] if term in replacements else _rebuild(term, results)
-    return _look_up(value, results)
+    bits = reduce(operator.or_, [type(old).bit for old in replacements if isinstance(old, Term)], 0)
+    changes: dict[Term, object] = {}
+    for term in _holding(value, bits, replacements):
+        result = replacements[term] if term in replacements else _rebuild(term, changes)
+        if result is not term:
+            changes[term] = result
+    return _look_up(value, changes) if changes else value
 
 
-def _rebuild(term: Term, results: Mapping[Term, object]) -> Any:
-    if all(results[child] is child for child in term.children):
-        return term
-    return term.simplified(*_look_up(term.fields, results))
+def _holding(value: object, bits: int, closed: Container[Term] = ()) -> list[Term]:
+    """As `postorder`, for the terms that have one of some classes in them. It does not look into `closed` ones."""
+    order: list[Term] = []
+    seen: set[Term] = set()
+    path: list[Term] = []
+    pending = [iter(terms_in(value))]
+    while pending:
+        for term in pending[-1]:
+            if term.kinds & bits and term not in seen:
+                seen.add(term)
+                if term.children and term not in closed:
+                    path.append(term)
+                    pending.append(iter(term.children))
+                    break
+                order.append(term)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
 
 
-def _folded_away(term: Term, rebuilt: object, results: Mapping[Term, object]) -> bool:
+def _rebuild(term: Term, changes: Mapping[Term, object]) -> Any:
+    return term if changes.keys().isdisjoint(term.children) else term.simplified(*_look_up(term.fields, changes))
+
+
+def _folded_away(term: Term, rebuilt: object, changes: Mapping[Term, object]) -> bool:
     """Whether a term became something that the rule has no business with, or has already seen."""
-    return type(rebuilt) is not type(term) or any(rebuilt is results[child] for child in term.children)
+    return type(rebuilt) is not type(term) or any(rebuilt is changes.get(child, child) for child in term.children)
 
 
-def _look_up(value: Any, results: Mapping[Term, object]) -> Any:
-    if isinstance(value, Term):
-        return results[value]
+def _look_up(value: Any, changes: Mapping[Term, object]) -> Any:
     if isinstance(value, tuple):
-        return tuple([_look_up(item, results) for item in value])
-    return value
+        return tuple([_look_up(item, changes) for item in value])
+    return changes.get(value, value) if isinstance(value, Term) else value

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from ostinato._codegen.cpu.folds import outside_folds
 from ostinato._codegen.cpu.indices import Counter
 from ostinato._codegen.cpu.nests import vector
-from ostinato._ir.dim import Axis, Dim, bounds, evaluate, maximum, minimum, total
+from ostinato._ir.dim import Axis, Dim, Extremum, Quotient, evaluate, total
 from ostinato._ir.index import stride, volume
 from ostinato._ir.kernel import Fold, Read, Size, Store
 from ostinato._ir.scalar import Apply
@@ -56,8 +56,12 @@ def cycles_along(value: object, axis: Axis, lanes: int, turnable: Collection[Dim
 
 def parts(units: Dim, cost: Dim) -> Dim:
     """How many parts are worth making of some units of work, which cost this much in all."""
-    most = minimum(*(in_symbols(dim) for dim in (units, cost // _PART_CYCLES)), _MOST_PARTS)
-    return maximum(most, 1) if bounds(most)[1] > 1 else 1
+    # Built as they stand: nothing is gained by proving which of two sizes is the greater.
+    units, cost = in_symbols(units), in_symbols(cost)
+    worth = cost // _PART_CYCLES if isinstance(cost, int) else Quotient(cost, _PART_CYCLES)
+    most = Extremum(True, Extremum(False, Extremum(False, units, worth), _MOST_PARTS), 1)
+    low, high = most.range
+    return low if low == high else most
 
 
 def in_symbols(dim: Dim) -> Dim:

@@ -13,6 +13,7 @@ import numpy as np
 from ostinato._codegen.cpu.loops import ADDRESS, NOTHING, Code, Type
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
+from ostinato._plan.plan import Target
 
 _FLOATS = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
 # For floats, for signed integers, and for unsigned integers and bool.
@@ -76,8 +77,8 @@ def constant(type: Type, bits: bytes) -> Operand:
 
 
 class OperatorPrinter:
-    def __init__(self, has_vnni: bool) -> None:
-        self.has_vnni = has_vnni
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.indent = "  "
@@ -161,9 +162,9 @@ class OperatorPrinter:
     def _byte_dot(self, is_small: bool, a: Operand, b: Operand, total: Operand) -> Operand:
         """x86's older product of bytes saturates. Where it might, even and odd bytes are widened apart."""
         type = total.type
-        if self.has_vnni:
+        if "vnni" in self.target.features:
             return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
-        if is_small:
+        if is_small and self.target.architecture != "sse2":
             operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
             pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
             return self._pair_dot(pairs, _number(pairs.type, 1), total)

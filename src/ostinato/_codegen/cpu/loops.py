@@ -77,6 +77,8 @@ class Code(Enum):
     PAIR_DOT = auto()  # two int16 in each
     BYTE_DOT = auto()  # four uint8 in a, four int8 in b [whether two neighbouring products always sum within int16]
 
+    __hash__ = object.__hash__  # as DType's
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Instruction:

@@ -94,6 +94,8 @@ class OperatorWriter(Writer):
             case Op.MIN | Op.MAX if shape_name(type) == "f32x4" and (_is_number(x) or _is_number(y)):
                 # These are one instruction on x86, in place of eight, but keep only their first operand's NaN.
                 return self._fill(f"{{a}} {{b}} f32x4.p{op.name.lower()}", type, *sorted(operands, key=_is_number))
+            case Code.PAIR_DOT:
+                return self._fill("{c} {a} {b} i32x4.dot_i16x8_s i32x4.add", type, *operands)
             case Code.BYTE_DOT:
                 return self._byte_dot(*operands)
         template = _TEMPLATES[shape_name(y.type)].get(op)
