@@ -73,4 +73,8 @@ KERNELS = {
     "long_indices": (long_indices(), [200]),
     "nested_folds": (nested_folds(), [0, 5]),
     "split_product": (kernels.product(FLOAT, FLOAT, columns=6, depth=60001), [1, 3, 40]),
+    "long_cache": (kernels.attention(FLOAT, queries=1, depth=8, reach=4300), [257, 4500]),
+    "mostly_hidden_cache": (kernels.attention(HALF, queries=6, depth=8, drops_nan=True), [400]),
+    "hidden_cache": (kernels.attention(FLOAT, queries=2, depth=8), [300]),
+    "any_queries": (kernels.attention(FLOAT, keys=300, depth=8, reach=290), [1, 11, 130]),
 }

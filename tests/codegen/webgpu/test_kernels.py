@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,16 +8,18 @@ from ostinato._codegen.webgpu import tiling
 from ostinato._codegen.webgpu.tiling import Tiling
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
+from ostinato._ir.dim import evaluate
 from ostinato._ir.oracle import narrow
 from ostinato._plan.plan import Target
 from tests.codegen import harness, kernels
-from tests.codegen.harness import check, compare
+from tests.codegen.harness import check, compare, implemented, suitable
 from tests.codegen.kernels import FLOAT, HALF
 from tests.codegen.webgpu.kernels import KERNELS, narrow_copy, narrowing
 
 # The shared tests run these with every feature, and with the tiles of the adapter at hand.
 SHARED = ["depthwise", "merged_products", "normalisation", "long_normalisation", "reductions", "decoding"]
 SHARED += ["first_convolution", "byte_product", "free_product", "large_product"]
+SHARED += ["block_product", "half_block_product"]
 TILINGS = [
     Tiling(1, 1, 1, 2, 32),
     Tiling(8, 1, 2, 8, 2),
@@ -46,15 +50,22 @@ def test_every_float16_is_read_exactly_and_rounded_to_even(request, chosen):
 
 @pytest.mark.parametrize("chosen", TILINGS, ids=lambda chosen: "-".join(map(str, vars(chosen).values())))
 def test_any_tiling_gives_the_same_sums(device, monkeypatch, chosen):
-    monkeypatch.setattr(tiling, "choose", lambda *sizes: chosen)
+    monkeypatch.setattr(tiling, "choose", lambda *sizes: chosen if sizes[-1] else replace(chosen, splits=1))
     monkeypatch.setattr(harness, "implemented", harness.implemented.__wrapped__)
     check(device, kernels.product(FLOAT, FLOAT, rows=37, columns=70, depth=333, batch=2))
     check(device, kernels.convolution(8), 7)
+    check(device, kernels.block_product(FLOAT, 70, 80, 16), 5)
 
 
 def test_a_deep_product_with_few_outputs_takes_a_second_stage():
     kernel = kernels.product(FLOAT, FLOAT, rows=1, columns=6, depth=60001)
     assert len(generator_for(Target("webgpu")).implement(kernel, "deep").stages) == 2
+
+
+def test_one_query_on_a_long_cache_is_dealt_to_many_workgroups():
+    first, second = implemented(KERNELS["long_cache"][0], Target("webgpu")).stages
+    launched = {n: [evaluate(suitable(stage, n).grid[0], {"n": n}) for stage in (first, second)] for n in (200, 4096)}
+    assert launched == {200: [2, 0], 4096: [64, 1]}
 
 
 def test_float64_is_refused_by_name():

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ostinato._codegen.generator import Implementation, Scratch
-from ostinato._codegen.webgpu.attention import attention
+from ostinato._codegen.webgpu.attention import FusedAttention
 from ostinato._codegen.webgpu.contraction import Product
 from ostinato._codegen.webgpu.gathers import gathered
 from ostinato._codegen.webgpu.pointwise import pointwise
@@ -36,19 +36,20 @@ class WebGpuGenerator:
                 f"kernel '{name}' computes in float64, which WebGPU does not have. "
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
-        if isinstance(kernel, BlockProduct):
-            return self._with_gathers(kernel.decomposed(), name)
-        if not isinstance(kernel, Contraction):
+        if isinstance(kernel, Attention):
+            return self._in_stages(kernel, FusedAttention(kernel, "subgroups" in self.target.features), name)
+        if not isinstance(kernel, Contraction | BlockProduct):
             return self._with_gathers(kernel, name)
         if kernel.left.dtype.itemsize != 4:
             return self._with_gathers(kernel.decomposed(), name)
         product = Product(kernel, self.target.architecture)
-        panels, pieces = product.operands.panels, least_pieces(product.buffers)
-        return Implementation(
-            tuple(variants(name, drafts, pieces, self.target) for drafts in product.stages()),
-            {kernel.right.buffer.position: panels} if panels else {},
-            _scratch(product.buffers[len(kernel.buffers) :]),
-        )
+        packings = {buffer.position: panels for buffer, panels in product.operands.packings.items()}
+        return replace(self._in_stages(kernel, product, name), packings=packings)
+
+    def _in_stages(self, kernel: Kernel, work: Product | FusedAttention, name: str) -> Implementation:
+        pieces = least_pieces(work.buffers)
+        stages = tuple(variants(name, drafts, pieces, self.target) for drafts in work.stages())
+        return Implementation(stages, scratch=_scratch(work.buffers[len(kernel.buffers) :]))
 
     def _with_gathers(self, kernel: Kernel, name: str) -> Implementation:
         stages, scratch, count = [], list[Buffer](), len(kernel.buffers)
@@ -69,11 +70,8 @@ class WebGpuGenerator:
         return next((buffer for buffer in kernel.buffers if buffer.constant and len(pieces[buffer]) > 1), None)
 
     def _drafts(self, kernel: Kernel) -> list[Draft]:
-        has_subgroups = "subgroups" in self.target.features
         if isinstance(kernel, Rowwise):
-            return rowwise(kernel, has_subgroups)
-        if isinstance(kernel, Attention):
-            return [attention(kernel, has_subgroups)]
+            return rowwise(kernel, "subgroups" in self.target.features)
         assert isinstance(kernel, Pointwise | Serial)
         return [pointwise(kernel)]
 

@@ -2,157 +2,245 @@
 
 A workgroup takes a few queries, held four to a vector, and goes through the keys a tile at a time. First each thread
 scores one key. Then each adds a slice of the tile's weighted values into one quad of the result.
+
+A few queries on a long cache would leave most of a GPU idle. There the tiles are dealt to several workgroups, and a
+second stage merges their sums.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
 from ostinato._codegen.webgpu.pointwise import store_sums
 from ostinato._codegen.webgpu.printer import Printer, Variable
 from ostinato._codegen.webgpu.quads import LANES, local, point
-from ostinato._codegen.webgpu.shader import Draft, entry_point
+from ostinato._codegen.webgpu.shader import Draft, Limits, entry_point
 from ostinato._codegen.webgpu.teams import Team
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Axis, Dim, bounds, ceil_divide, less_than, minimum
-from ostinato._ir.index import volume
-from ostinato._ir.kernel import Attention, Read
+from ostinato._ir.dim import Axis, Dim, bounds, ceil_divide, less_than, minimum, product
+from ostinato._ir.index import ravel, unravel, volume
+from ostinato._ir.kernel import Attention, Buffer, Read
 from ostinato._ir.scalar import Accumulator, masked
 from ostinato._ir.term import Term, substitute
 
 _THREADS = 128
+# The keys are split if they are more than so many, and the queries of all heads no more.
+_SHORT_CACHE, _FEW_ROWS = 2 * _THREADS, 256
+_MOST_SPLITS = 32
 # The peak starts at the lowest finite float, so that a logit of -inf has weight 0 and not NaN.
 _LOWEST = "from_bits(0xff7fffffu)"
 _WEIGH = """fn weigh(x: vec4<f32>) -> vec4<f32> {
   return vec4(softmax_weight(x.x), softmax_weight(x.y), softmax_weight(x.z), softmax_weight(x.w));
 }"""
+_FINISH = "fn finish(split: i32, batch: i32, query: i32, quad: i32, weighted: vec4<f32>, peak: f32, total: f32)"
 
 
-def attention(kernel: Attention, has_subgroups: bool) -> Draft:
-    team = Team(_THREADS, _THREADS, 1, has_subgroups)
-    vectors = 2 if bounds(kernel.queries.extent)[1] > 64 else 1
-    main, groups = _main(kernel, team, vectors)
-    functions = [
-        _reader(kernel, "query", kernel.query, kernel.queries, kernel.depth),
-        _reader(kernel, "key", kernel.key, kernel.keys, kernel.depth),
-        _reader(kernel, "value", kernel.value, kernel.keys, kernel.width),
-        _score(kernel),
-        _finish(kernel),
-        _WEIGH,
-        team.function("team_max", "vec4<f32>", "max(a, b)"),
-        team.function("team_add", "vec4<f32>", "a + b"),
-    ]
-    return Draft.of(main, groups, functions)
+class FusedAttention:
+    """A kernel's stages and buffers. The last buffer is scratch memory if there are two stages.
+
+    For each split and query, that has the quads of the weighted values, and then one with the peak and the total.
+    """
+
+    def __init__(self, kernel: Attention, has_subgroups: bool) -> None:
+        self.kernel, self.team = kernel, Team(_THREADS, _THREADS, 1, has_subgroups)
+        self.batch, self.queries, self.keys = volume(kernel.batch), kernel.queries.extent, kernel.keys.extent
+        self.quads = -(-bounds(kernel.width.extent)[1] // 4)
+        self.rows, self.splits = self.batch * self.queries, minimum(ceil_divide(self.keys, _THREADS), _MOST_SPLITS)
+        self.choices = list(self._choices())
+        size = 4 * (self.quads + 1) * self.splits * minimum(self.rows, _FEW_ROWS)
+        is_split = any(is_split for _, is_split, _ in self.choices)
+        self.scratch = [Buffer(len(kernel.buffers), DType.float32, size, False)] * is_split
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.kernel.buffers, *self.scratch]
+
+    def stages(self) -> list[list[Draft]]:
+        drafts = {key: self._attend(*key) for key in dict.fromkeys(choice[:2] for choice in self.choices)}
+        stages = [[replace(drafts[count, is_split], limits=limits) for count, is_split, limits in self.choices]]
+        if self.scratch:
+            merges = {False: Draft.idle(), True: self._merge()}
+            stages.append([replace(merges[is_split], limits=limits) for _, is_split, limits in self.choices])
+        return stages
+
+    def _choices(self) -> Iterator[tuple[int, bool, Limits]]:
+        """The queries to a workgroup, whether the keys are split, and the sizes that this suits."""
+        fewest, most = bounds(self.queries)
+        has_cache = self.queries != self.keys
+        counts: list[tuple[int, Limits]] = [(1 if most <= 1 else 4 if most <= 64 else 8, ())]
+        if has_cache and fewest <= 1 < most:
+            counts.insert(0, (1, ((self.queries, 1),)))
+        for count, limits in counts:
+            if has_cache and bounds(self.keys)[1] > _SHORT_CACHE and bounds(self.rows)[0] <= _FEW_ROWS:
+                if bounds(self.keys)[0] <= _SHORT_CACHE:
+                    yield count, False, (*limits, (self.keys, _SHORT_CACHE))
+                yield count, True, (*limits, (self.rows, _FEW_ROWS))
+            yield count, False, limits
+
+    def _attend(self, count: int, is_split: bool) -> Draft:
+        main = _Main(self, count, is_split)
+        return Draft.of(main.code, main.groups, [self._keep() if is_split else self._finish, *self._functions])
+
+    @cached_property
+    def _functions(self) -> list[str]:
+        kernel = self.kernel
+        return [
+            self._reader("query", kernel.query, kernel.queries, kernel.depth),
+            self._reader("key", kernel.key, kernel.keys, kernel.depth),
+            self._reader("value", kernel.value, kernel.keys, kernel.width),
+            self._score(),
+            _WEIGH,
+            self.team.function("team_max", "vec4<f32>", "max(a, b)"),
+            self.team.function("team_add", "vec4<f32>", "a + b"),
+        ]
+
+    def _place(self, **axes: Axis) -> dict[Term, object]:
+        """What a function's parameters stand for."""
+        batch = point(self.kernel.batch, local(self.batch, "batch"))
+        return batch | {axis: local(axis.extent, name) for name, axis in axes.items()}
+
+    def _reader(self, name: str, read: Read, rows: Axis, columns: Axis) -> str:
+        code, quad = Printer(), local(ceil_divide(columns.extent, 4), "quad")
+        lanes = []
+        for column in (4 * quad + lane for lane in range(4)):
+            element = substitute(read, self._place(row=rows) | {columns: column})
+            lanes.append(masked(element, (less_than(column, columns.extent),)))
+        with code.block(f"fn read_{name}(batch: i32, row: i32, quad: i32) -> vec4<f32>"):
+            code.return_quad(lanes)
+        return code.text
+
+    def _score(self) -> str:
+        code, kernel = Printer(), self.kernel
+        known = self._place(query=kernel.queries, key=kernel.keys)
+        known[Accumulator(DType.float32)] = Variable(DType.float32, "product")
+        with code.block("fn score(batch: i32, query: i32, key: i32, product: f32) -> f32"):
+            code.line(f"return {code.value(substitute(kernel.score, known))};")
+        return code.text
+
+    @cached_property
+    def _finish(self) -> str:
+        code, kernel = Printer(), self.kernel
+        with code.block(_FINISH):
+            has_keys = f"{code.index(self.keys)} > 0"
+            undefined = "0.0" if kernel.drops_nan else f"select(0.0, from_bits(0x7fc00000u), {has_keys})"
+            code.line(f"let sums = select(weighted / total, vec4<f32>({undefined}), is_nan(total) | (total == 0.0));")
+            stores = substitute(kernel.stores, self._place(query=kernel.queries))
+            store_sums(code, stores, (kernel.width,), DType.float32)
+        return code.text
+
+    def _partial(self, code: Printer, quad: Dim) -> str:
+        shape = self.splits, self.batch, self.queries, self.quads + 1
+        return code.index(ravel((*map(local, shape, ("split", "batch", "query")), quad), shape))
+
+    def _keep(self) -> str:
+        """A `finish` that leaves the sums for the second stage."""
+        code, write = Printer(), f"write{self.scratch[0].position}x4"
+        with code.block(_FINISH):
+            code.line(f"{write}({self._partial(code, local(self.quads, 'quad'))}, weighted);")
+            with code.block("if (quad == 0)"):
+                code.line(f"{write}({self._partial(code, self.quads)}, vec4(peak, total, 0.0, 0.0));")
+        return code.text
+
+    def _merge(self) -> Draft:
+        code, read, shape = Printer(), f"read{self.scratch[0].position}x4", (self.batch, self.queries, self.quads)
+        groups = ceil_divide(product(shape), _THREADS)
+        with entry_point(code, _THREADS, groups):
+            code.line(f"let item = {_THREADS} * group + thread;")
+            code.line(f"if (item >= {code.index(product(shape))}) {{ return; }}")
+            names = "batch", "query", "quad"
+            *_, quad = map(code.declare, names, unravel(local(product(shape), "item"), shape), shape)
+            code.line(f"var peak = {_LOWEST};")
+            with code.loop("split", self.splits):
+                code.line(f"peak = max(peak, {read}({self._partial(code, self.quads)}).x);")
+            code.line("var weighted = vec4<f32>();")
+            code.line("var total = 0.0;")
+            with code.loop("split", self.splits):
+                code.line(f"let own = {read}({self._partial(code, self.quads)});")
+                code.line("let decay = softmax_weight(own.x - peak);")
+                code.line(f"weighted += decay * {read}({self._partial(code, quad)});")
+                code.line("total += decay * own.y;")
+            code.line("finish(0, batch, query, quad, weighted, peak, total);")
+        return Draft.of(code, groups, [self._finish])
 
 
-def _place(kernel: Attention, **axes: Axis) -> dict[Term, object]:
-    """What a function's parameters stand for."""
-    batch = point(kernel.batch, local(volume(kernel.batch), "batch"))
-    return batch | {axis: local(axis.extent, name) for name, axis in axes.items()}
+class _Main:
+    """The first stage's `main`, for `count` queries to a workgroup. A single query fills all lanes of its vector."""
 
+    def __init__(self, whole: FusedAttention, count: int, is_split: bool) -> None:
+        self.whole, self.team, self.code = whole, whole.team, Printer()
+        self.vectors = [range(count)[first : first + 4] for first in range(0, count, 4)]
+        self.slices = _THREADS // max(whole.quads, 1)
+        grid = whole.splits if is_split else 1, whole.batch, ceil_divide(whole.queries, count)
+        self.groups, code = product(grid), self.code
+        code.line(f"var<workgroup> weights: array<vec4<f32>, {len(self.vectors) * _THREADS}>;")
+        code.line(f"var<workgroup> partials: array<vec4<f32>, {min(count, 4) * _THREADS}>;\n")
+        with entry_point(code, _THREADS, self.groups, self.team.shuffles) as (group, thread):
+            split, _, tile = map(code.declare, ("split", "batch", "tile"), unravel(group, grid), grid)
+            code.declare("quad", thread % whole.quads, whole.quads)
+            code.line(f"let slice = thread / {whole.quads};")
+            for query in range(count):
+                code.declare(f"query{query}", minimum(count * tile + query, whole.queries - 1), whole.queries)
+                code.line(f"var weighted{query} = vec4<f32>();")
+            for vector in range(len(self.vectors)):
+                code.line(f"var peak{vector} = vec4({_LOWEST});")
+                code.line(f"var total{vector} = vec4<f32>();")
+            with code.loop("start", whole.keys, _THREADS * split, _THREADS * (_MOST_SPLITS if is_split else 1)):
+                code.line(f"let count = min({code.index(whole.keys)} - start, {_THREADS});")
+                self._weigh_keys(count)
+                code.line("workgroupBarrier();")
+                self._add_values()
+                code.line("workgroupBarrier();")
+            for vector, queries in enumerate(self.vectors):
+                self._merge_slices(vector, queries, whole.queries - count * tile)
 
-def _reader(kernel: Attention, name: str, read: Read, rows: Axis, columns: Axis) -> str:
-    code, quad = Printer(), local(ceil_divide(columns.extent, 4), "quad")
-    lanes = []
-    for column in (4 * quad + lane for lane in range(4)):
-        element = substitute(read, _place(kernel, row=rows) | {columns: column})
-        lanes.append(masked(element, (less_than(column, columns.extent),)))
-    with code.block(f"fn read_{name}(batch: i32, row: i32, quad: i32) -> vec4<f32>"):
-        code.return_quad(lanes)
-    return code.text
+    def _weigh_keys(self, count: int) -> None:
+        code = self.code
+        code.line("let key = start + min(thread, count - 1);")
+        for query in range(count):
+            code.line(f"var product{query} = vec4<f32>();")
+        with code.loop("depth", ceil_divide(self.whole.kernel.depth.extent, 4)):
+            code.line("let part = read_key(batch, key, depth);")
+            for query in range(count):
+                code.line(f"product{query} = fma(read_query(batch, query{query}, depth), part, product{query});")
+        for vector, queries in enumerate(self.vectors):
+            scores = (code.let(f"score(batch, query{query}, key, dot(product{query}, vec4(1.0)))") for query in queries)
+            logits = code.let(f"vec4({', '.join(scores)})", "logits")
+            peak = code.let(f"max(peak{vector}, {self.team.call('team_max', logits)})", "highest")
+            decay = code.let(f"weigh(peak{vector} - {peak})", "decay")
+            weight = code.let(f"select(vec4(0.0), weigh({logits} - {peak}), thread < count)", "weight")
+            code.line(f"weights[{vector * _THREADS} + thread] = {weight};")
+            code.line(f"peak{vector} = {peak};")
+            code.line(f"total{vector} = total{vector} * {decay} + {weight};")
+            for query, lane in zip(queries, LANES):
+                code.line(f"weighted{query} *= {decay}.{lane};")
 
+    def _add_values(self) -> None:
+        """The loop has a fixed length, so that the driver can unroll it and overlap its reads."""
+        code = self.code
+        with code.loop("turn", -(-_THREADS // self.slices)):
+            code.line(f"let place = {self.slices} * turn + slice;")
+            code.line("let source = min(place, count - 1);")
+            code.line("let part = select(vec4(0.0), read_value(batch, start + source, quad), place < count);")
+            for vector, queries in enumerate(self.vectors):
+                weight = code.let(f"weights[{vector * _THREADS} + source]", "weight")
+                for query, lane in zip(queries, LANES):
+                    code.line(f"weighted{query} = fma(vec4({weight}.{lane}), part, weighted{query});")
 
-def _score(kernel: Attention) -> str:
-    code, product = Printer(), {Accumulator(DType.float32): Variable(DType.float32, "product")}
-    with code.block("fn score(batch: i32, query: i32, key: i32, product: f32) -> f32"):
-        logit = substitute(kernel.score, _place(kernel, query=kernel.queries, key=kernel.keys) | product)
-        code.line(f"return {code.value(logit)};")
-    return code.text
-
-
-def _finish(kernel: Attention) -> str:
-    code = Printer()
-    with code.block("fn finish(batch: i32, query: i32, quad: i32, weighted: vec4<f32>, total: f32)"):
-        has_keys = f"{code.index(kernel.keys.extent)} > 0"
-        undefined = "0.0" if kernel.drops_nan else f"select(0.0, from_bits(0x7fc00000u), {has_keys})"
-        code.line(f"let sums = select(weighted / total, vec4<f32>({undefined}), is_nan(total) | (total == 0.0));")
-        store_sums(
-            code, substitute(kernel.stores, _place(kernel, query=kernel.queries)), (kernel.width,), DType.float32
-        )
-    return code.text
-
-
-def _main(kernel: Attention, team: Team, vectors: int) -> tuple[Printer, Dim]:
-    code, queries, keys = Printer(), kernel.queries.extent, kernel.keys.extent
-    tiles, quads = ceil_divide(queries, 4 * vectors), -(-bounds(kernel.width.extent)[1] // 4)
-    groups, slices = volume(kernel.batch) * tiles, _THREADS // max(quads, 1)
-    code.line(f"var<workgroup> weights: array<vec4<f32>, {vectors * _THREADS}>;")
-    code.line(f"var<workgroup> partials: array<vec4<f32>, {4 * _THREADS}>;\n")
-    with entry_point(code, _THREADS, groups, team.shuffles) as (group, thread):
-        code.declare("batch", group // tiles, volume(kernel.batch))
-        first = 4 * vectors * code.declare("tile", group % tiles, tiles)
-        code.declare("quad", thread % quads, quads)
-        code.line(f"let slice = thread / {quads};")
-        for query in range(4 * vectors):
-            code.declare(f"query{query}", minimum(first + query, queries - 1), queries)
-            code.line(f"var weighted{query} = vec4<f32>();")
-        for vector in range(vectors):
-            code.line(f"var peak{vector} = vec4({_LOWEST});")
-            code.line(f"var total{vector} = vec4<f32>();")
-        with code.loop("start", keys, step=_THREADS):
-            code.line(f"let count = min({code.index(keys)} - start, {_THREADS});")
-            _weigh_keys(code, kernel, team, vectors)
-            code.line("workgroupBarrier();")
-            _add_values(code, vectors, slices)
-            code.line("workgroupBarrier();")
-        for vector in range(vectors):
-            _merge_slices(code, team, vector, quads, slices, queries - first)
-    return code, groups
-
-
-def _weigh_keys(code: Printer, kernel: Attention, team: Team, vectors: int) -> None:
-    code.line("let key = start + min(thread, count - 1);")
-    for query in range(4 * vectors):
-        code.line(f"var product{query} = vec4<f32>();")
-    with code.loop("depth", ceil_divide(kernel.depth.extent, 4)):
-        code.line("let part = read_key(batch, key, depth);")
-        for query in range(4 * vectors):
-            code.line(f"product{query} = fma(read_query(batch, query{query}, depth), part, product{query});")
-    for vector in range(vectors):
-        queries = range(4 * vector, 4 * vector + 4)
-        scores = (code.let(f"score(batch, query{query}, key, dot(product{query}, vec4(1.0)))") for query in queries)
-        logits = code.let(f"vec4({', '.join(scores)})", "logits")
-        peak = code.let(f"max(peak{vector}, {team.call('team_max', logits)})", "highest")
-        decay = code.let(f"weigh(peak{vector} - {peak})", "decay")
-        weight = code.let(f"select(vec4(0.0), weigh({logits} - {peak}), thread < count)", "weight")
-        code.line(f"weights[{vector * _THREADS} + thread] = {weight};")
-        code.line(f"peak{vector} = {peak};")
-        code.line(f"total{vector} = total{vector} * {decay} + {weight};")
-        for query, lane in zip(queries, LANES):
-            code.line(f"weighted{query} *= {decay}.{lane};")
-
-
-def _add_values(code: Printer, vectors: int, slices: int) -> None:
-    """The loop has a fixed length, so that the driver can unroll it and overlap its reads."""
-    with code.loop("turn", -(-_THREADS // slices)):
-        code.line(f"let place = {slices} * turn + slice;")
-        code.line("let source = min(place, count - 1);")
-        code.line("let part = select(vec4(0.0), read_value(batch, start + source, quad), place < count);")
-        for vector in range(vectors):
-            weight = code.let(f"weights[{vector * _THREADS} + source]", "weight")
-            for query, lane in enumerate(LANES, 4 * vector):
-                code.line(f"weighted{query} = fma(vec4({weight}.{lane}), part, weighted{query});")
-
-
-def _merge_slices(code: Printer, team: Team, vector: int, quads: int, slices: int, remaining: Dim) -> None:
-    """Adds up the slices for four queries, and stores. `remaining` counts the queries from the tile's first on."""
-    for lane in range(4):
-        code.line(f"partials[{lane * _THREADS} + thread] = weighted{4 * vector + lane};")
-    code.line("workgroupBarrier();")
-    totals = code.let(team.call("team_add", f"total{vector}"), "totals")
-    with code.loop("output", 4 * quads, local(_THREADS, "thread"), _THREADS):
-        code.line(f"let lane = output / {quads};")
-        code.line("var merged = vec4<f32>();")
-        with code.loop("part", slices):
-            code.line(f"merged += partials[{_THREADS} * lane + {quads} * part + output % {quads}];")
-        with code.block(f"if ({4 * vector} + lane < {code.index(remaining)})"):
-            code.line(f"finish(batch, query{4 * vector} + lane, output % {quads}, merged, {totals}[lane]);")
-    code.line("workgroupBarrier();")
+    def _merge_slices(self, vector: int, queries: range, remaining: Dim) -> None:
+        """Adds up the slices for a vector's queries, and stores. `remaining` counts those from the tile's first on."""
+        code, quads, first = self.code, self.whole.quads, queries[0]
+        for lane, query in enumerate(queries):
+            code.line(f"partials[{lane * _THREADS} + thread] = weighted{query};")
+        code.line("workgroupBarrier();")
+        totals = code.let(self.team.call("team_add", f"total{vector}"), "totals")
+        with code.loop("output", len(queries) * quads, local(_THREADS, "thread"), _THREADS):
+            code.line(f"let lane = output / {quads};")
+            code.line("var merged = vec4<f32>();")
+            with code.loop("part", self.slices):
+                code.line(f"merged += partials[{_THREADS} * lane + {quads} * part + output % {quads}];")
+            with code.block(f"if ({first} + lane < {code.index(remaining)})"):
+                sums = f"merged, peak{vector}[lane], {totals}[lane]"
+                code.line(f"finish(split, batch, query{first} + lane, output % {quads}, {sums});")
+        code.line("workgroupBarrier();")

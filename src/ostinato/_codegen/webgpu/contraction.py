@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ostinato._codegen.webgpu import tiling
-from ostinato._codegen.webgpu.operands import Operands
+from ostinato._codegen.webgpu.operands import BlockOperands, DenseOperands
 from ostinato._codegen.webgpu.pointwise import pointwise, store_sums
 from ostinato._codegen.webgpu.printer import Printer
-from ostinato._codegen.webgpu.quads import LANES, local, point
+from ostinato._codegen.webgpu.quads import LANES, local
 from ostinato._codegen.webgpu.shader import Draft, Limits
 from ostinato._codegen.webgpu.tiles import Problem, Tile
 from ostinato._ir.dim import Axis, Dim, bounds, ceil_divide
 from ostinato._ir.index import extents, ravel, volume
-from ostinato._ir.kernel import Buffer, Contraction, Fold, Pointwise, Read, Store
+from ostinato._ir.kernel import BlockProduct, Buffer, Contraction, Fold, Pointwise, Read, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator
 from ostinato._ir.term import substitute
@@ -34,19 +34,21 @@ class _Choice:
 class Product:
     """A contraction's stages and buffers. The last buffer is scratch memory if there are two stages."""
 
-    def __init__(self, kernel: Contraction, architecture: str) -> None:
-        self.kernel, self.operands = kernel, Operands(kernel)
-        self.axes = kernel.batch + kernel.rows + kernel.columns
-        quads, depth = (ceil_divide(volume(axes), 4) for axes in (kernel.columns, kernel.depth))
-        self.problem = Problem(self.operands.vector, volume(kernel.batch), volume(kernel.rows), quads, depth)
+    def __init__(self, kernel: Contraction | BlockProduct, architecture: str) -> None:
+        operands = DenseOperands(kernel) if isinstance(kernel, Contraction) else BlockOperands(kernel)
+        self.kernel, self.operands, self.axes = kernel, operands, operands.batch + operands.rows + operands.columns
+        quads, depth = (ceil_divide(volume(axes), 4) for axes in (operands.columns, operands.depth))
+        batch = volume(operands.batch)
+        self.problem = Problem(operands.vector, batch, volume(operands.rows), quads, depth, operands.grain)
         self.choices = _choices(self.problem, architecture)
         rows = max((each.tiling.splits * each.most_rows for each in self.choices if each.tiling.splits > 1), default=0)
-        size = rows * volume(kernel.batch + kernel.columns)
+        size = rows * batch * volume(operands.columns)
         self.scratch = Buffer(len(kernel.buffers), kernel.left.dtype, size, False) if rows else None
 
     @property
     def buffers(self) -> list[Buffer]:
-        own = [self.operands.buffer if each is self.kernel.right.buffer else each for each in self.kernel.buffers]
+        packings = self.operands.packings
+        own = [packings[each].holding(each) if each in packings else each for each in self.kernel.buffers]
         return [*own, self.scratch] if self.scratch else own
 
     def stages(self) -> list[list[Draft]]:
@@ -67,7 +69,7 @@ class Product:
     def _merge(self, scratch: Buffer, choice: _Choice) -> Draft:
         """The second stage, which has nothing to do unless the first was split."""
         if choice.tiling.splits == 1:
-            return Draft("@compute @workgroup_size(1)\nfn main() {}", 0, 0, choice.limits)
+            return Draft.idle(choice.limits)
         split, dtype = Axis(choice.tiling.splits, "split"), scratch.dtype
         total = Fold(dtype, Op.ADD, (split,), Read(dtype, (), scratch, self._partial_offset(split)))
         stores = substitute(self.kernel.stores, {Accumulator(dtype): total})
@@ -78,10 +80,10 @@ class Product:
         stores = kernel.stores
         if self.scratch and splits > 1:
             stores = (Store(self.scratch, self._partial_offset(local(splits, "split")), Accumulator(dtype)),)
-        stores = substitute(stores, self.operands.batch | point(kernel.rows, local(problem.rows, "row")))
+        stores = substitute(stores, self.operands.at_row)
         with code.block(f"fn finish(split: i32, batch: i32, row: i32, quad: i32, sums: {problem.vector})"):
             code.line(f"if (row >= {code.index(problem.rows)} || quad >= {code.index(problem.quads)}) {{ return; }}")
-            store_sums(code, stores, kernel.columns, dtype)
+            store_sums(code, stores, self.operands.columns, dtype)
         return code.text
 
     def _multiply_add(self) -> str:
@@ -104,7 +106,7 @@ def _choices(problem: Problem, architecture: str) -> list[_Choice]:
         # Scratch memory has one size for all runs.
         may_split = count <= _ROW_COUNTS[-1] and isinstance(problem.batch * problem.quads, int)
         rows = max(min(count, _ROW_COUNTS[-1]), fewest, 1)
-        chosen = tiling.choose(architecture, batch, rows, quads, depth, may_split)
+        chosen = tiling.choose(architecture, batch, rows, quads, depth, problem.grain, may_split)
         if choices and choices[-1].tiling == chosen:
             choices.pop()
         choices.append(_Choice(chosen, count, ((problem.rows, count),) if count < most else ()))

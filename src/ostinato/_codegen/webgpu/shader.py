@@ -37,6 +37,11 @@ class Draft:
     def of(main: Printer, groups: Dim, functions: Iterable[str] = (), limits: Limits = ()) -> Draft:
         return Draft("\n\n".join([main.text, *functions]), groups, main.turns, limits)
 
+    @staticmethod
+    def idle(limits: Limits = ()) -> Draft:
+        """For sizes at which a stage has nothing to do. It is never launched."""
+        return Draft("@compute @workgroup_size(1)\nfn main() {}", 0, 0, limits)
+
 
 @contextmanager
 def entry_point(code: Printer, threads: int, groups: Dim, subgroups: bool = False) -> Iterator[tuple[Dim, Dim]]:

@@ -1,4 +1,4 @@
-"""A contraction's `main`, for one tiling. It reaches memory only through `locate`, `left`, `right` and `finish`.
+"""A contraction's `main`, for one tiling. It reaches memory only through `Operands`' functions and `finish`.
 
 At batch 1 there are too few outputs to occupy a large GPU, so a workgroup's threads also divide the depth among them.
 """
@@ -18,13 +18,14 @@ from ostinato._ir.index import unravel
 
 @dataclass(frozen=True)
 class Problem:
-    """The columns and the depth are counted in quads, and `vector` is a quad's type."""
+    """The columns and the depth are counted in quads, and `vector` is a quad's type. A run is `grain` quads deep."""
 
     vector: str
     batch: Dim
     rows: Dim
     quads: Dim
     depth: Dim
+    grain: int
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ class Tile:
         self.code.line(f"let place{number} = locate(batch, row{number});")
         return f"left(batch, row{number}, place{number}, {{}})"
 
-    def _right(self, number: int, quad: Dim) -> str:
+    def _right(self, function: str, number: int, quad: Dim) -> str:
         self.code.declare(f"quad{number}", minimum(self.start + quad, self.problem.quads - 1), self.problem.quads)
-        return f"right(batch, {{}}, quad{number})"
+        return f"{function}(batch, {{}}, quad{number})"
 
     def _multiply(self, left: Callable[[int], str], right: Callable[[int, int], str]) -> None:
         """Adds one quad of the depth. `right` takes a quad of the columns and a step within that of the depth."""
@@ -89,24 +90,27 @@ class Tile:
             code.line(f"sums{row}_{quad} = multiply_add({lefts[row]}, {rights[quad]}, sums{row}_{quad});")
 
     def _sum_directly(self) -> None:
-        code, tiling, depth = self.code, self.tiling, self.problem.depth
+        code, tiling, grain, runs = self.code, self.tiling, self.problem.grain, self.problem.depth // self.problem.grain
         lefts = [self._left(row, tiling.down * row + self.down) for row in range(tiling.rows)]
-        rights = [self._right(quad, tiling.across * quad + self.across) for quad in range(tiling.quads)]
+        rights = [self._right("right_run", quad, tiling.across * quad + self.across) for quad in range(tiling.quads)]
         spacing, first = tiling.slices * tiling.splits, tiling.slices * self.split + self.slice
 
-        def add(own: Dim) -> None:
+        def add(run: Dim, part: int) -> None:
+            weights = [code.let(right.format(code.index(run)), "run") for right in rights]
             self._multiply(
-                lambda row: lefts[row].format(code.index(own)),
-                lambda quad, step: rights[quad].format(code.index(4 * own + step)),
+                lambda row: lefts[row].format(code.index(grain * run + part)),
+                lambda quad, step: f"{weights[quad]}[{4 * part + step}]",
             )
 
-        if depth % spacing == 0:
+        if runs % spacing == 0:
             # A driver unrolls a loop only if all its threads take the same turns.
-            with code.loop("turn", depth // spacing) as turn:
-                add(spacing * turn + first)
+            with code.loop("turn", runs // spacing) as turn:
+                for part in range(grain):
+                    add(spacing * turn + first, part)
         else:
-            with code.loop("depth", depth, first, spacing) as own:
-                add(own)
+            with code.loop("run", runs, first, spacing) as run:
+                for part in range(grain):
+                    add(run, part)
 
     def _sum_staged(self) -> None:
         """While one span of the depth is summed from the workgroup's memory, the next is on its way into registers."""
@@ -144,7 +148,7 @@ class Tile:
             yield _Move(f"left{number}", self._left(number, row), 1, depth, self._left_place(depth, row))
         for number, share in enumerate(shares(4 * span * tiling.width)):
             step, quad = share // tiling.width, share % tiling.width
-            yield _Move(f"right{number}", self._right(number, quad), 4, step, self._right_place(step, quad))
+            yield _Move(f"right{number}", self._right("right", number, quad), 4, step, self._right_place(step, quad))
 
     def _fetch(self, moves: list[_Move], turn: Dim) -> None:
         code, tiling, span = self.code, self.tiling, self.tiling.staged * self.tiling.slices

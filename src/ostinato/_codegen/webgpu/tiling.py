@@ -58,13 +58,13 @@ class Tiling:
 
 
 @lru_cache(maxsize=1 << 10)
-def choose(architecture: str, batch: int, rows: int, quads: int, depth: int, may_split: bool) -> Tiling:
-    """`quads` counts the columns in fours, and `depth` is counted in fours too."""
+def choose(architecture: str, batch: int, rows: int, quads: int, depth: int, grain: int, may_split: bool) -> Tiling:
+    """`quads` counts the columns in fours, and `depth` is counted in fours too. A `grain` of 2 is for 4-bit weights."""
     if architecture == SOFTWARE:
         # A barrier costs a processor far more than it saves, and short code compiles sooner.
         return Tiling(min(rows, 4), 1, 1, 16, 1) if quads >= 16 else Tiling(min(rows, 4), 1, 8, 2, 1)
     table = _candidates()
-    times = _microseconds(Tiling(*table.T), _CORES.get(architecture, _USUAL_CORES), batch, rows, quads, depth)
+    times = _microseconds(Tiling(*table.T), _CORES.get(architecture, _USUAL_CORES), batch, rows, quads, depth, grain)
     return Tiling(*table[np.where(may_split | (Tiling(*table.T).splits == 1), times, np.inf).argmin()].tolist())
 
 
@@ -79,13 +79,13 @@ def _candidates() -> Array:
     return np.array(dataclasses.astuple(every)).T[(every.slices > 0) & (every.staged_vectors <= WORKGROUP_VECTORS)]
 
 
-def _microseconds(tiling: Tiling, cores: int, batch: int, rows: int, quads: int, depth: int) -> Array:
+def _microseconds(tiling: Tiling, cores: int, batch: int, rows: int, quads: int, depth: int, grain: int) -> Array:
     """Estimates a launch for tilings whose fields are arrays. The costs are a fit to timings on an H200."""
 
     def parts(whole: Any, size: Any) -> Array:
         return np.ceil(whole / size)
 
-    is_staged, steps = tiling.staged > 0, np.maximum(tiling.staged, 1)
+    is_staged, steps = tiling.staged > 0, np.where(tiling.staged, tiling.staged, grain)
     outputs, span = tiling.rows * tiling.quads, steps * tiling.slices
     per_core = parts(batch * parts(rows, tiling.height) * parts(quads, tiling.width) * tiling.splits, cores)
     warps, turns = per_core * tiling.threads / 32, parts(depth, span * tiling.splits)
@@ -94,7 +94,7 @@ def _microseconds(tiling: Tiling, cores: int, batch: int, rows: int, quads: int,
     registers = 40 + 4 * (outputs + operands + is_staged * moves)
     rounds = parts(per_core, np.clip(65536 // (tiling.threads * registers), 1, np.minimum(2048 // tiling.threads, 14)))
 
-    arithmetic = steps * outputs * (2.43 * warps + 9.6 * rounds)
+    arithmetic = steps * (outputs + 4 * (grain - 1) * tiling.quads * ~is_staged) * (2.43 * warps + 9.6 * rounds)
     reading = np.where(is_staged, 2.1 * warps * moves, 0.63 * warps * operands + 253 * rounds)
     fetching = per_core * span * (0.079 * (tiling.height + 4 * tiling.width) + 0.73 * tiling.width * (tiling.width < 4))
     merging = 3.21 * warps * outputs * (tiling.slices > 1) + 5.87 * rounds * parts(outputs, 4) * tiling.slices
