@@ -50,6 +50,9 @@ class _Printer(OperatorPrinter):
         self.variables |= carried
         self.block(loop.body)
         following = self.assign(counter.type, f"add nsw {counter}, 1")
+        if not _is_hot(loop, bool(carried)):
+            # Hides the counter from strength reduction, which would take two thirds of LLVM's time and gain nothing.
+            following = self.call(counter.type, f"llvm.expect.{suffix(counter.type)}", following, "i64 0")
         more = self.assign(Type(DType.bool), f"icmp ne {following}, {self.operands[loop.stop].text}")
         self.line(f"br {more}, label %{head}, label %{head}.end")
         merges = [(counter, self.operands[loop.start], following)]
@@ -151,6 +154,11 @@ class _Printer(OperatorPrinter):
     def addresses(self, type: Type, base: Operand, offsets: Operand) -> str:
         addresses = self.assign(base.type, f"getelementptr {type_name(Type(type.dtype))}, {base}, {offsets}")
         return f"<{type.lanes} x ptr> {addresses.text}"
+
+
+def _is_hot(loop: Loop, carries: bool) -> bool:
+    """Whether it is an innermost loop that sums, where a few instructions of addressing count."""
+    return carries and all(isinstance(statement, Instruction) for statement in loop.body)
 
 
 def _mask(type: Type, given: tuple[Operand, ...]) -> Operand:
