@@ -5,6 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
+from ostinato._codegen.cpu.loops import Code
+from ostinato._codegen.cpu.lowering import LoopGenerator
+from ostinato._codegen.wasm import MACHINE
+from ostinato._codegen.wasm.uses import users
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import erf
 from ostinato._ir.dim import Axis
@@ -13,7 +17,7 @@ from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr
 from tests.codegen import kernels
 from tests.codegen.harness import check, compare
-from tests.codegen.kernels import OPERATOR_TYPES, Buffers, n
+from tests.codegen.kernels import KERNELS, OPERATOR_TYPES, Buffers, n
 from tests.codegen.test_kernels import (  # noqa: F401
     test_a_kernel_agrees_with_the_oracle,
     test_an_index_out_of_range_leaves_its_code_in_the_fault_word,
@@ -21,6 +25,15 @@ from tests.codegen.test_kernels import (  # noqa: F401
 )
 
 STORED_TYPES = [*OPERATOR_TYPES, DType.int8, DType.uint8, DType.int16, DType.uint16, DType.float16]
+
+
+def test_those_kernels_use_every_instruction_of_the_loop_form():
+    """So one that is added to the form cannot go without a translation, nor its translation without a test."""
+    printed = set()
+    generator = LoopGenerator(MACHINE, lambda function: printed.update(each.code for each in users(function.body)))
+    for kernel in [*(kernel for kernel, _ in KERNELS.values()), *map(kernels.operators, OPERATOR_TYPES)]:
+        generator.implement(kernel, "tested_kernel")
+    assert {*Op, *Code} - printed == {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16}
 
 
 @pytest.mark.parametrize("dtype", STORED_TYPES, ids=str)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ostinato._codegen.cpu.loops import ADDRESS, Block, Code, Function, If, Instruction, Loop, Type, Variable
+from ostinato._codegen.cpu.loops import ADDRESS, Block, Code, Function, Instruction, Loop, Type, Variable
 from ostinato._codegen.wasm.memory import FIRST_LOCAL, ZEROS, Address, MemoryWriter, fixed
+from ostinato._codegen.wasm.uses import users
 from ostinato._codegen.wasm.values import LANES, Value, scalar_name
 from ostinato._errors import EPFail
 from ostinato._ir.operators import Op
@@ -41,15 +41,16 @@ class _Printer(MemoryWriter):
         super().__init__()
         self.results: dict[Instruction, Any] = {}
         self.variables: dict[Variable, Value] = {}
-        self.broadcasts = _broadcasts(function.body)
+        self.users = users(function.body)
         self.top = FIRST_LOCAL
 
     def block(self, block: Block) -> None:
         outer = dict(self.variables)
         for statement in block:
             if isinstance(statement, Instruction):
-                operands = [self.results[operand] for operand in statement.operands]
-                self.results[statement] = self.instruction(statement, *operands)
+                if statement in self.users:
+                    operands = [self.results[operand] for operand in statement.operands]
+                    self.results[statement] = self.instruction(statement, *operands)
             elif isinstance(statement, Loop):
                 self.loop(statement)
             else:
@@ -92,7 +93,7 @@ class _Printer(MemoryWriter):
                 if detail not in self.variables:
                     self.variables[detail] = self.fresh(detail.type)
                 self.put(self.variables[detail], operands[0].pieces)
-            case Code.LOAD if instruction in self.broadcasts:
+            case Code.LOAD if self._is_broadcast(instruction):
                 return self.broadcast(Type(type.dtype, LANES), *operands)
             case Code.LOAD:
                 return self.load(type, *operands)
@@ -102,8 +103,6 @@ class _Printer(MemoryWriter):
                 self.store(*operands)
             case Code.SCATTER:
                 self.scatter(*operands)
-            case Code.PREFETCH:
-                pass
             case Code.SPLAT:
                 return operands[0] if operands[0].type == type else self.splat(operands[0], type.lanes)
             case Code.PACK:
@@ -118,22 +117,8 @@ class _Printer(MemoryWriter):
                 raise TypeError(f"{code.name} cannot be printed as WebAssembly")
         return None
 
-
-def _broadcasts(body: Block) -> set[Instruction]:
-    """The 32-bit loads that are wanted only in all lanes of a vector."""
-    splats: set[Instruction] = set()
-    scalars: set[Instruction] = set()
-    for statement in _statements(body):
-        if isinstance(statement, Instruction):
-            is_splat = statement.code is Code.SPLAT and statement.type.lanes == LANES
-            (splats if is_splat else scalars).update(statement.operands)
-        elif isinstance(statement, Loop):
-            scalars |= {statement.start, statement.stop}
-    return {each for each in splats - scalars if each.code is Code.LOAD and each.type.dtype.itemsize == 4}
-
-
-def _statements(block: Block) -> Iterator[Instruction | Loop | If]:
-    for statement in block:
-        yield statement
-        if not isinstance(statement, Instruction):
-            yield from _statements(statement.body)
+    def _is_broadcast(self, load: Instruction) -> bool:
+        """Whether a scalar of 32 bits is wanted only in all the lanes of a vector."""
+        splat = Code.SPLAT, Type(load.type.dtype, LANES)
+        only = all(isinstance(user, Instruction) and (user.code, user.type) == splat for user in self.users[load])
+        return only and load.type.dtype.itemsize == 4

@@ -1,0 +1,39 @@
+"""Which instructions of a function are wanted, and by what."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from ostinato._codegen.cpu.loops import NOTHING, Block, Code, If, Instruction, Loop
+
+Statement: TypeAlias = Instruction | Loop | If
+
+
+def users(body: Block) -> Mapping[Instruction, Sequence[Statement]]:
+    """Leaves out what has no effect: WebAssembly has no prefetch, so all that only leads up to one goes."""
+    found: defaultdict[Instruction, list[Statement]] = defaultdict(list)
+    for statement in _backward(body):
+        match statement:
+            case Loop():
+                operands: Sequence[Instruction] = statement.start, statement.stop
+            case If():
+                operands = (statement.condition,)
+            case Instruction() if statement in found or (
+                statement.type == NOTHING and statement.code is not Code.PREFETCH
+            ):
+                operands = statement.operands
+                found.setdefault(statement, [])
+            case _:
+                continue
+        for operand in operands:
+            found[operand].append(statement)
+    return dict(found)
+
+
+def _backward(block: Block) -> Iterator[Statement]:
+    for statement in reversed(block):
+        if not isinstance(statement, Instruction):
+            yield from _backward(statement.body)
+        yield statement
