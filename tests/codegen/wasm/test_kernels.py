@@ -5,10 +5,13 @@ import itertools
 import numpy as np
 import pytest
 
-from ostinato._codegen.cpu.loops import Code
+from ostinato._codegen.cpu.builder import Builder
+from ostinato._codegen.cpu.loops import ADDRESS, FIRST_BUFFER, Code, Function, Type
 from ostinato._codegen.cpu.lowering import LoopGenerator
 from ostinato._codegen.wasm import MACHINE
+from ostinato._codegen.wasm.printer import print_program
 from ostinato._codegen.wasm.uses import users
+from ostinato._devices.device import Launch, Work
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import erf
 from ostinato._ir.dim import Axis
@@ -16,7 +19,7 @@ from ostinato._ir.kernel import Pointwise
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr
 from tests.codegen import kernels
-from tests.codegen.harness import check, compare
+from tests.codegen.harness import binary, check, compare
 from tests.codegen.kernels import KERNELS, OPERATOR_TYPES, Buffers, n
 from tests.codegen.test_kernels import (  # noqa: F401
     test_a_kernel_agrees_with_the_oracle,
@@ -24,6 +27,7 @@ from tests.codegen.test_kernels import (  # noqa: F401
     test_every_operator_at_awkward_values,
 )
 
+DOTS = {Code.PAIR_DOT: (np.int16, np.int16), Code.BYTE_DOT: (np.uint8, np.int8)}
 STORED_TYPES = [*OPERATOR_TYPES, DType.int8, DType.uint8, DType.int16, DType.uint16, DType.float16]
 
 
@@ -33,7 +37,24 @@ def test_those_kernels_use_every_instruction_of_the_loop_form():
     generator = LoopGenerator(MACHINE, lambda function: printed.update(each.code for each in users(function.body)))
     for kernel in [*(kernel for kernel, _ in KERNELS.values()), *map(kernels.operators, OPERATOR_TYPES)]:
         generator.implement(kernel, "tested_kernel")
-    assert {*Op, *Code} - printed == {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16}
+    assert {*Op, *Code} - printed <= {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16, *DOTS}
+
+
+@pytest.mark.parametrize("dot", DOTS, ids=str)
+def test_dot_products_of_narrow_integers_at_their_extremes(device, dot):
+    code, words = Builder(MACHINE), Type(DType.int32, 8)
+    addresses = [code.pure(Code.ARGUMENT, ADDRESS, detail=FIRST_BUFFER + i) for i in range(3)]
+    operands = [code.pure(Code.LOAD, words, address) for address in addresses]
+    code.ordered(Code.STORE, addresses[2], code.apply(dot, *operands))
+    arrays = np.random.default_rng(0).integers(0, 256, (3, 32), np.uint8)
+    arrays[0, :8], arrays[1, :8] = 255, np.repeat([127, 128], 4)
+    a, b = (array.view(dtype).reshape(8, -1).astype(np.int32) for array, dtype in zip(arrays, DOTS[dot]))
+    expected = arrays[2].view(np.int32) + (a * b).sum(1, np.int32)
+    program = print_program(Function("dot", code.body))
+    (kernel,) = device.load([program], [binary(program, device.description.target)])
+    buffers = tuple(map(device.upload, arrays))
+    device.launch(Work([Launch(kernel, (1,), buffers, ())], buffers[0], buffers[0]))
+    np.testing.assert_array_equal(buffers[2].bytes.view(np.int32), expected)
 
 
 @pytest.mark.parametrize("dtype", STORED_TYPES, ids=str)

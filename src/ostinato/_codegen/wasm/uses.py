@@ -20,9 +20,7 @@ def users(body: Block) -> Mapping[Instruction, Sequence[Statement]]:
                 operands: Sequence[Instruction] = statement.start, statement.stop
             case If():
                 operands = (statement.condition,)
-            case Instruction() if statement in found or (
-                statement.type == NOTHING and statement.code is not Code.PREFETCH
-            ):
+            case Instruction() if statement in found or _has_effect(statement):
                 operands = statement.operands
                 found.setdefault(statement, [])
             case _:
@@ -30,6 +28,10 @@ def users(body: Block) -> Mapping[Instruction, Sequence[Statement]]:
         for operand in operands:
             found[operand].append(statement)
     return dict(found)
+
+
+def _has_effect(instruction: Instruction) -> bool:
+    return instruction.type == NOTHING and instruction.code is not Code.PREFETCH
 
 
 def _backward(block: Block) -> Iterator[Statement]:
