@@ -24,7 +24,8 @@ def random_array(dtype, size, seed):
 
 
 def random_arrays(kernel, n):
-    return {b: random_array(b.dtype, evaluate(b.size, {"n": n}), b.position) for b in kernel.buffers}
+    arrays = {b: random_array(b.dtype, evaluate(b.size, {"n": n}), b.position) for b in kernel.buffers}
+    return {buffer: array.clip(-64, 64) if buffer.is_small else array for buffer, array in arrays.items()}
 
 
 @cache

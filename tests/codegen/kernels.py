@@ -19,6 +19,7 @@ from ostinato._ir.kernel import (
 )
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, scalar, within
+from ostinato._ir.term import substitute
 
 n = Size(0, Symbol("n"))
 FLOAT, HALF = DType.float32, DType.float16
@@ -126,6 +127,12 @@ def product(left, right, rows=n, columns=40, depth=100, batch=1, constant=True):
     operands = make.dense(left, *outer, i, k), make.dense(right, *outer, k, j, constant=constant)
     store = make.store(Accumulator(left.compute), *outer, i, j, dtype=left if left.is_float else None)
     return Contraction((store,), outer, (i,), (j,), (k,), *operands)
+
+
+def small_byte_product():
+    kernel = product(DType.uint8, DType.int8, columns=27, depth=260)
+    weights = kernel.right.buffer
+    return substitute(kernel, {weights: Buffer(*weights.fields[:-1], is_small=True)})
 
 
 def merged_products():
@@ -277,6 +284,9 @@ KERNELS = {
     "bfloat16_product": (product(DType.bfloat16, DType.bfloat16), [19]),
     "mixed_product": (product(FLOAT, HALF, columns=1), [19]),
     "byte_product": (product(DType.uint8, DType.int8, depth=700), [5]),
+    "small_byte_product": (small_byte_product(), [1, 14]),
+    "signed_byte_product": (product(DType.int8, DType.int8, columns=21, depth=34), [0, 1, 9]),
+    "single_column": (product(FLOAT, FLOAT, columns=1, depth=37), [0, 11]),
     "int64_product": (product(DType.int64, DType.int64, depth=30), [3]),
     "free_product": (product(HALF, HALF, rows=3, columns=n + 1, depth=n, batch=2, constant=False), [0, 1, 150]),
     "large_product": (product(FLOAT, FLOAT, columns=130, depth=400), [3, 200]),

@@ -37,6 +37,12 @@ def test_integer_products_are_exact(inputs, provider):
     assert check("MatMulInteger", *inputs, provider=provider) == []
 
 
+@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+def test_the_greatest_products_do_not_saturate(weight):
+    model, feed = node("MatMulInteger", np.full((3, 32), 255, U8), Weight(np.full((32, 16), weight, I8)))
+    np.testing.assert_array_equal(session(model).run(None, feed)[0], np.full((3, 16), 255 * 32 * weight))
+
+
 def test_each_row_may_have_its_zero_point():
     a, b, zero = integers(U8, 3, 3), integers(U8, 3, 3, seed=1), integers(U8, 3)
     model, feed = node("MatMulInteger", a, b, zero)

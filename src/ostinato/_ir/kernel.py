@@ -40,13 +40,17 @@ class Size(Atom):
 
 
 class Buffer(Term):
-    """`size` elements of a storage type. A `constant` one holds weights, which no kernel writes."""
+    """`size` elements of a storage type. A `constant` one holds weights, which no kernel writes.
+
+    It `is_small` if they are int8 within 64 of zero, as a quantiser leaves them when asked to reduce their range.
+    """
 
     is_leaf: ClassVar[bool] = True
     position: int
     dtype: DType
     size: Dim
     constant: bool
+    is_small: bool = False
 
     def __repr__(self) -> str:
         return f"buffer{self.position}"

@@ -88,7 +88,8 @@ class Buffers:
         return f"<held {next(self._positions)}>"
 
     def constant(self, dtype: DType, array: Array) -> Placement:
-        buffer = Buffer(next(self._positions), dtype.storage, array.size, True)
+        is_small = dtype is DType.int8 and array.min(initial=0) >= -64 and array.max(initial=0) <= 64
+        buffer = Buffer(next(self._positions), dtype.storage, array.size, True, bool(is_small))
         self.contents[buffer] = np.ascontiguousarray(array).reshape(-1).view(memory_type(dtype))
         return Placement(buffer, array.shape, dense_offset(array.shape, row_major(array.ndim)))
 

@@ -32,6 +32,7 @@ def test_every_operator(device, dtype):
         ),
         (Target("cpu", "neon", ("macos",)), ["convolution", "softmax", "gather"], b"\xcf\xfa\xed\xfe"),
         (Target("cpu", "avx512", ("windows", "vnni")), ["byte_product", "convolution"], b"\x7fELF"),
+        (Target("cpu", "avx512", ("linux",)), ["byte_product", "small_byte_product"], b"\x7fELF"),
         (Target("cpu", "avx2", ("macos",)), ["large_product"], b"\xcf\xfa\xed\xfe"),
     ],
     ids=lambda value: str(value) if isinstance(value, Target) else "",

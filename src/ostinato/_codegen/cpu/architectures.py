@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ostinato._codegen.cpu.loops import Machine
 from ostinato._plan.plan import Target
@@ -17,9 +16,10 @@ class Architecture:
     features: str = ""
 
 
+_AVX2 = Machine(32, 16, has_float16=True, has_byte_dot=True, quick_bytes="small")
 _ARCHITECTURES = {
-    "avx512": Architecture("x86_64", "x86-64-v4", Machine(64, 32, has_float16=True, has_byte_dot=True)),
-    "avx2": Architecture("x86_64", "x86-64-v3", Machine(32, 16, has_float16=True, has_byte_dot=True)),
+    "avx512": Architecture("x86_64", "x86-64-v4", replace(_AVX2, vector_bytes=64, registers=32)),
+    "avx2": Architecture("x86_64", "x86-64-v3", _AVX2),
     # Without fused multiply-add, products need registers of their own.
     "sse2": Architecture("x86_64", "x86-64", Machine(16, 14, has_byte_dot=True)),
     "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True), "+neon"),
@@ -29,7 +29,9 @@ _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "p
 
 def architecture_of(target: Target) -> Architecture:
     plain = _ARCHITECTURES[target.architecture]
-    return dataclasses.replace(plain, features="+avx512vnni") if "vnni" in target.features else plain
+    if "vnni" not in target.features:
+        return plain
+    return replace(plain, machine=replace(plain.machine, quick_bytes="all"), features="+avx512vnni")
 
 
 def triple_of(target: Target) -> str:

@@ -43,7 +43,7 @@ class Builder:
             if key in scope.added:
                 return scope.added[key]
         if operands:
-            depth = self._lifted(depth, may_fault=code in (Code.LOAD, Code.GATHER))
+            depth = self._lifted(depth, may_fault=code in (Code.LOAD, Code.LOAD_PAIRS, Code.GATHER))
         instruction = self._scopes[depth].added[key] = self._place(Instruction(*key), depth)
         return instruction
 

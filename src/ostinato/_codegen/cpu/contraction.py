@@ -13,12 +13,13 @@ from ostinato._codegen.cpu import costs
 from ostinato._codegen.cpu.emitter import Emitter, read
 from ostinato._codegen.cpu.folds import folded, with_own_axes
 from ostinato._codegen.cpu.loops import Code, Instruction
-from ostinato._codegen.cpu.nests import merged, shared, spread, sweep, vector, vectors
+from ostinato._codegen.cpu.nests import merged, shared, spread, sweep, vectors
 from ostinato._codegen.cpu.panels import Panels
 from ostinato._codegen.cpu.tile import Tile, tallest
+from ostinato._dtypes import DType
 from ostinato._ir.dim import Axis, Dim, at_most, ceil_divide, known_factor, less_than, never
 from ostinato._ir.index import extents, loops, ravel, stride, volume
-from ostinato._ir.kernel import Buffer, Contraction, Read, Store
+from ostinato._ir.kernel import Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import Accumulator, Computed
 from ostinato._ir.term import find, substitute, walk
 
@@ -37,6 +38,14 @@ def with_fewest_batches(kernel: Contraction) -> Contraction:
     return dataclasses.replace(kernel, batch=batch, rows=rows)
 
 
+def with_wide_left(kernel: Contraction, position: int) -> tuple[Pointwise, Contraction]:
+    """Copies the bytes of the left operand to int16, in a buffer at a new position, for products of pairs."""
+    narrow = kernel.left.buffer
+    wide, place = Buffer(position, DType.int16, narrow.size, False), Axis(narrow.size, "place")
+    copy = Pointwise((Store(wide, place, read(narrow, place)),), (place,))
+    return copy, dataclasses.replace(kernel, left=dataclasses.replace(kernel.left, buffer=wide))
+
+
 def lower(code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> Dim:
     return _Tiling(code, kernel, panels, packed).lower()
 
@@ -45,6 +54,7 @@ class _Tiling:
     def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> None:
         self.code, self.panels, self.dtype = code, panels, kernel.left.dtype
         self.packed = code.view(code.element(packed, 0), panels.dtype)
+        self.is_small = packed.is_small
         self.rows, self.columns, self.depth = volume(kernel.rows), volume(panels.columns), volume(panels.depth)
         self.left_rows, self.left = merged(kernel.rows, panels.left_of(kernel))
         self.store_rows, stores = merged(kernel.rows, with_own_axes(kernel.stores))
@@ -83,17 +93,20 @@ class _Tiling:
         is_full = known_factor(self.rows) % self.height == 0 or (isinstance(self.rows, int) and len(self.heights) > 1)
         self._prefetch_stores(stores, row, panel * panels.width)
         for count in self._kinds_of_panel(panel):
-            covering = vectors(0, count if isinstance(count, int) else panels.width, self.lanes)
-            columns = [vector(each.start, each.width, each.width) for each in covering]
+            covered = count + -count % self.lanes if isinstance(count, int) else panels.width
+            columns = vectors(0, covered, self.lanes)
             operands = left, self.left_rows, panels.depth, source, self.sums
-            tile = Tile(code, *operands, panels.width, columns, panels.in_words, prefetch)
+            tile = Tile(code, *operands, panels.width, columns, panels.bundle, self.is_small, prefetch)
             for height in self._fitting_heights(row):
                 tile.multiply(row, height, is_full)
             self._store(stores, row, panel * panels.width, count)
 
     def _heights(self) -> list[int]:
         """The heights of tile to compile, tallest first. The others are for the last rows."""
-        most = tallest(self.code.machine.registers, self.panels.width // self.lanes)
+        # A product of integers holds up to two values on its way to a sum, which then needs fewer rows to hide it.
+        spare = self.panels.bundle // 2
+        most = tallest(self.code.machine.registers - spare, self.panels.width // self.lanes)
+        most -= most % 2 if spare else 0
         if isinstance(self.rows, int):
             height = math.ceil(self.rows / math.ceil(self.rows / most)) if self.rows else 1
             rest = self.rows % height
@@ -101,7 +114,7 @@ class _Tiling:
         # An image has too many rows for the last tile to matter. Only large weights make a single row common.
         if len([axis for axis in self.left_rows if not isinstance(axis.extent, int)]) > 2:
             return [most]
-        return sorted({most, most // 2, 1 if self.streams else most}, reverse=True)
+        return sorted({most, 2 * most // 3, *([most // 3, 1] if self.streams else [])}, reverse=True)
 
     def _blocks(self, tiles: Dim) -> tuple[Dim, Dim]:
         """How many blocks of rows there are, and how many tiles each has."""

@@ -123,6 +123,11 @@ class _Printer(OperatorPrinter):
                 return self.call(NOTHING, "llvm.prefetch.p0", operands[0], "i32 0", f"i32 {4 - detail}", "i32 1")
             case Code.LOAD | Code.GATHER:
                 return self.load(code, type, *operands)
+            case Code.LOAD_PAIRS:
+                narrow = self.load(Code.LOAD, Type(DType.int8, 2 * type.lanes), *operands)
+                return self.operator(
+                    Op.BITCAST, type, self.operator(Op.CAST, Type(DType.int16, 2 * type.lanes), narrow)
+                )
             case Code.STORE | Code.SCATTER:
                 return self.store(code, *operands)
         return self.vector_operator(code, type, detail, *operands)

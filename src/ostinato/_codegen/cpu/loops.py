@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
@@ -16,12 +16,16 @@ from ostinato._ir.operators import Op
 
 @dataclass(frozen=True)
 class Machine:
-    """What lowering knows of a processor. Indices are of type `index`."""
+    """What lowering knows of a processor. Indices are of type `index`.
+
+    One that `has_byte_dot` has PAIR_DOT too. `quick_bytes` are the weights for which BYTE_DOT is the quicker.
+    """
 
     vector_bytes: int
     registers: int
     has_float16: bool = False
     has_byte_dot: bool = False
+    quick_bytes: Literal["none", "small", "all"] = "none"
     index: DType = DType.int64
 
     def lanes(self, dtype: DType = DType.float32) -> int:
@@ -61,6 +65,7 @@ class Code(Enum):
 
     # A mask is optional, and has the value's lanes. Lanes that it leaves out touch no memory, and are read as 0.
     LOAD = auto()  # address, mask: a scalar load has no mask
+    LOAD_PAIRS = auto()  # address: two int8 for each int32 lane, which has them as two int16
     GATHER = auto()  # address, offsets in elements, mask
     STORE = auto()  # address, value, mask: which may be one bool for a whole vector
     SCATTER = auto()  # address, offsets in elements, value, mask: lanes are stored in order

@@ -67,7 +67,11 @@ class LoopGenerator:
         if winograd := Winograd.of(kernel, buffers):
             return self._winograd(winograd, name)
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
-        if is_packed_ahead(kernel):
+        if panels.bundle == 2:
+            copy, wide = contraction.with_wide_left(kernel, buffers)
+            stages = self._stage(copy, f"{name}_widen"), self._tiled(wide, name, panels, source)
+            return Implementation(stages, {source.position: panels.pack}, _scratch(wide.left.buffer))
+        if is_packed_ahead(kernel) and volume(kernel.columns) != 1:
             return Implementation((self._tiled(kernel, name, panels, source),), {source.position: panels.pack})
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:
             return Implementation((self._stage(_untiled(kernel), name),))

@@ -24,7 +24,7 @@ class Panels:
     """A matrix for each point of `batch` and `groups`, cut into panels of `width` columns and padded with zeros.
 
     `groups` are the leading column axes, where a vector that ran from one into the next could not be stored whole.
-    If `in_words`, an element is four bytes of one column, and a step along the last axis of `depth` takes them all.
+    An element holds `bundle` weights of one column, and a step along the last axis of `depth` takes them all.
     """
 
     batch: Axes
@@ -33,22 +33,24 @@ class Panels:
     depth: Axes
     width: int
     dtype: DType
-    in_words: bool
+    bundle: int
 
     @staticmethod
     def of(kernel: Contraction, machine: Machine) -> Panels:
         lanes = machine.lanes(kernel.left.dtype)
         apart = max(len(kernel.columns) - 1, 0) if _is_ragged(kernel, lanes) else 0
         groups, columns = kernel.columns[:apart], kernel.columns[apart:]
-        width = _width(volume(columns), lanes)
-        if machine.has_byte_dot and _fills_words(kernel):
-            words = Axis(kernel.depth[-1].extent // 4, "word")
-            return Panels(kernel.batch, groups, columns, (*kernel.depth[:-1], words), width, DType.int32, True)
-        return Panels(kernel.batch, groups, columns, kernel.depth, width, kernel.right.buffer.dtype, False)
+        bundle = _bundle(kernel, machine)
+        # A product of integers needs a register of its own.
+        width = _width(volume(columns), lanes, 2 if bundle > 1 and machine.registers <= 16 else _VECTORS)
+        if bundle == 1:
+            return Panels(kernel.batch, groups, columns, kernel.depth, width, kernel.right.buffer.dtype, 1)
+        depth = *kernel.depth[:-1], Axis(kernel.depth[-1].extent // bundle, "bundle")
+        return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle)
 
     def left_of(self, kernel: Contraction) -> Read:
         """The left operand, in terms of this `depth`."""
-        return substitute(kernel.left, {kernel.depth[-1]: self.depth[-1] * 4}) if self.in_words else kernel.left
+        return substitute(kernel.left, {kernel.depth[-1]: self.depth[-1] * self.bundle} if self.bundle > 1 else {})
 
     @property
     def count(self) -> Dim:
@@ -67,8 +69,9 @@ class Panels:
         batch, groups, count, depth, width = (size for size in self.shape if isinstance(size, int))
         columns = volume(self.columns)
         assert isinstance(columns, int)
-        if self.in_words:
-            weights = weights.reshape(batch * depth, 4, groups * columns).transpose(0, 2, 1).copy().view(np.int32)
+        if self.bundle > 1:
+            bundles = weights.reshape(batch * depth, self.bundle, groups * columns).transpose(1, 0, 2)
+            weights = np.stack(list(bundles), axis=-1).view(self.dtype.numpy)
         source = weights.reshape(batch, depth, groups, columns).transpose(0, 2, 1, 3)
         packed = np.zeros((batch, groups, count, depth, width), weights.dtype)
         for panel in range(count):
@@ -90,13 +93,17 @@ def is_packed_ahead(kernel: Contraction) -> bool:
     return kernel.right.buffer.constant and isinstance(volume(kernel.batch + kernel.depth + kernel.columns), int)
 
 
-def _fills_words(kernel: Contraction) -> bool:
+def _bundle(kernel: Contraction, machine: Machine) -> int:
+    """How many steps of depth one dot product of narrow integers takes."""
     left, right = kernel.left, kernel.right
-    if (left.buffer.dtype, right.buffer.dtype) != (DType.uint8, DType.int8) or not kernel.depth:
-        return False
+    are_bytes = left.buffer.dtype in (DType.uint8, DType.int8) and right.buffer.dtype is DType.int8
+    if not (machine.has_byte_dot and are_bytes and kernel.depth and is_packed_ahead(kernel)):
+        return 1
     last = kernel.depth[-1]
-    is_dense = stride(left.offset, last) == 1 and last not in loops(left.mask)
-    return is_packed_ahead(kernel) and is_dense and known_factor(last.extent) % 4 == 0
+    if stride(left.offset, last) != 1 or last in loops(left.mask):
+        return 1
+    is_quick = machine.quick_bytes == "all" or (machine.quick_bytes == "small" and right.buffer.is_small)
+    return math.gcd(known_factor(last.extent), 4 if is_quick and left.buffer.dtype is DType.uint8 else 2)
 
 
 def _is_ragged(kernel: Contraction, lanes: int) -> bool:
@@ -106,10 +113,10 @@ def _is_ragged(kernel: Contraction, lanes: int) -> bool:
     return len(axes) > 1 and axes[-1].extent == last and known_factor(last) % lanes != 0 and not is_short
 
 
-def _width(columns: Dim, lanes: int) -> int:
+def _width(columns: Dim, lanes: int, most: int) -> int:
     if not isinstance(columns, int):
-        return _VECTORS * lanes
+        return most * lanes
     if columns < lanes:
         return min(max(1 << (columns - 1).bit_length(), 4), lanes)
     vectors = math.ceil(columns / lanes)
-    return lanes * (2 if vectors == _VECTORS + 1 else min(vectors, _VECTORS))
+    return lanes * (2 if vectors == 4 else min(vectors, most))

@@ -13,7 +13,7 @@ from functools import partial, reduce
 
 from ostinato._codegen.cpu.emitter import Emitter, Running, given, read
 from ostinato._codegen.cpu.indices import Counter
-from ostinato._codegen.cpu.loops import Code, Instruction
+from ostinato._codegen.cpu.loops import Code, Instruction, Type
 from ostinato._codegen.cpu.nests import Vector, merged, nest, spread, sweep
 from ostinato._dtypes import DType
 from ostinato._ir.dim import Axis, Dim, Extremum, always, at_most, bounds, known_factor, less_than
@@ -42,7 +42,7 @@ def accumulate(code: Emitter, sums: Sequence[Sequence[Running]], left: Sequence[
 class Tile:
     """`weights` is one panel and `sums` takes the result: both have rows of `width` elements.
 
-    If `in_words`, a step of depth takes four bytes of each operand. `prefetch` is called at each step.
+    A step of depth takes `bundle` elements of each operand. `prefetch` is called at each step.
     """
 
     code: Emitter
@@ -53,7 +53,8 @@ class Tile:
     sums: Buffer
     width: int
     columns: Sequence[Vector]
-    in_words: bool
+    bundle: int
+    is_small: bool
     prefetch: Callable[[Dim], None]
 
     def multiply(self, first: Dim, height: int, is_full: bool) -> None:
@@ -120,16 +121,22 @@ class Tile:
         code = self.code
         self.prefetch(step)
         right = [read(self.weights, step * self.width + each.places) for each in self.columns]
-        if not self.in_words:
+        if self.bundle == 1:
             accumulate(code, sums, left, right)
             return
-        vectors = code.evaluate(*right)
+        dot = Code.PAIR_DOT if self.bundle == 2 else Code.BYTE_DOT
+        vectors = code.evaluate(*right) if dot is Code.BYTE_DOT else [self._pairs(step, each) for each in self.columns]
         for totals, element in zip(sums, left):
             if isinstance(element, Read):
                 words = code.view(code.element(element.buffer, element.offset), DType.int32)
                 for total, each in zip(totals, vectors):
                     word, before = code.evaluate(Read(DType.int32, element.mask, words, 0), total.get())
-                    total.set(given(code.apply(Code.BYTE_DOT, word, each, before), total.lane))
+                    operands = code.splat(word, each.type.lanes), each, before
+                    total.set(given(code.pure(dot, each.type, *operands, detail=self.is_small), total.lane))
+
+    def _pairs(self, step: Dim, columns: Vector) -> Instruction:
+        address = self.code.element(self.weights, step * self.width + columns.start)
+        return self.code.pure(Code.LOAD_PAIRS, Type(DType.int32, columns.width), address)
 
 
 def _unroll(extent: Dim, products: int) -> int:

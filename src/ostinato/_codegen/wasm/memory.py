@@ -67,6 +67,9 @@ class MemoryWriter(OperatorWriter):
         """Loads a 32-bit scalar into every lane."""
         return self.assign(type, f"{address.base} v128.load32_splat offset={address.offset}")
 
+    def load_pairs(self, type: Type, address: Address) -> Value:
+        return self.assign(type, f"{address.base} v128.load8x8_s offset={address.offset}")
+
     def gather(self, type: Type, base: Address, offsets: Value, mask: Value | None = None) -> Value:
         return self._load_lanes(type, self._spread(type, base, offsets), mask)
 

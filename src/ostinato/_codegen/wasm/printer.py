@@ -97,6 +97,8 @@ class _Printer(MemoryWriter):
                 return self.broadcast(Type(type.dtype, LANES), *operands)
             case Code.LOAD:
                 return self.load(type, *operands)
+            case Code.LOAD_PAIRS:
+                return self.load_pairs(type, *operands)
             case Code.GATHER:
                 return self.gather(type, *operands)
             case Code.STORE:
