@@ -102,15 +102,15 @@ class Tile:
                 lambda quad, step: f"{weights[quad]}[{4 * part + step}]",
             )
 
-        if runs % spacing == 0:
-            # A driver unrolls a loop only if all its threads take the same turns.
+        # A driver unrolls a loop, and so overlaps its reads, only if all its threads take the same turns.
+        if runs // spacing != 0:
             with code.loop("turn", runs // spacing) as turn:
                 for part in range(grain):
                     add(spacing * turn + first, part)
-        else:
-            with code.loop("run", runs, first, spacing) as run:
+        if runs % spacing != 0:
+            with code.only_if((less_than(first, runs % spacing),)):
                 for part in range(grain):
-                    add(run, part)
+                    add(runs - runs % spacing + first, part)
 
     def _sum_staged(self) -> None:
         """While one span of the depth is summed from the workgroup's memory, the next is on its way into registers."""
