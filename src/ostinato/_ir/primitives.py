@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from ostinato._dtypes import DType
@@ -11,7 +12,8 @@ from ostinato._ir.dim import Dim, Shape, less_than, total
 from ostinato._ir.index import axes_of
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, Mask, within
-from ostinato._ir.tensor import Tensor, broadcast_shape, full, tabulate
+from ostinato._ir.tensor import Tensor, broadcast_shape, elementwise, full, tabulate
+from ostinato._ir.term import Term
 
 _FEW_PARTS = 3
 
@@ -93,8 +95,16 @@ class Scan(Tensor):
     along: int
 
 
+class Write(Term):
+    """Where `mask` holds, `value` goes to `index`."""
+
+    index: Shape
+    value: Expr
+    mask: Mask = ()
+
+
 class Scatter(Tensor):
-    """`base`, but for each point of `points` at which `mask` holds, `value` goes to `index`.
+    """`base`, after the writes of each point of `points`. It may be larger, if they reach all that `base` does not.
 
     Points that differ only in the axes numbered in `ordered` may have the same index. They take effect in order, and
     `op`, if there is one, combines each with what is there.
@@ -103,9 +113,7 @@ class Scatter(Tensor):
     base: Tensor
     points: Shape
     ordered: tuple[int, ...]
-    index: Shape
-    value: Expr
-    mask: Mask
+    writes: tuple[Write, ...]
     op: Op | None
 
 
@@ -117,6 +125,8 @@ def matmul(left: Tensor, right: Tensor, dtype: DType | None = None) -> Tensor:
     shape = (*batch, left.shape[-2], right.shape[-1])
     if depth == 0:
         return full(dtype, shape, 0)
+    if depth == 1 and dtype.is_float:
+        return elementwise(dtype, operator.mul, left, right)
     left, right = (operand.broadcast_to((*batch, *operand.shape[-2:])) for operand in (left, right))
     return MatMul(dtype, shape, left, right)
 
@@ -168,4 +178,4 @@ def scatter(
     """`update(*point)` gives, for each point of `shape`, an index into `base`, a value and a mask."""
     points = axes_of(tuple(shape), "p")
     index, value, mask = update(*points)
-    return Scatter(base.dtype, base.shape, base, points, tuple(ordered), tuple(index), value, tuple(mask), op)
+    return Scatter(base.dtype, base.shape, base, points, tuple(ordered), (Write(tuple(index), value, tuple(mask)),), op)

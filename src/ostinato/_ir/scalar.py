@@ -10,7 +10,7 @@ import dataclasses
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from ostinato._ir.arithmetic import Arithmetic, sqrt, where
 from ostinato._ir.dim import Dim, Position, Symbolic, always, less_than, negation, never
 from ostinato._ir.operators import COMPARISONS, Op, compute
 from ostinato._ir.term import Term, find, transform
+
+T = TypeVar("T")
 
 # Conditions that must all hold.
 Mask = tuple[Dim, ...]
@@ -167,7 +169,7 @@ def holds(mask: Iterable[Dim]) -> Expr:
     return Holds(DType.bool, kept) if kept else TRUE
 
 
-def masked(value: Expr, mask: Mask) -> Expr:
+def masked(value: T, mask: Mask) -> T:
     """An expression that touches no memory and raises no fault outside the mask, where its value is arbitrary."""
 
     def restrict(term: Term) -> Term:

@@ -33,12 +33,14 @@ def recognise_attention(value: Value) -> Value:
         return value
     for load in find(logits, Load):
         product = load.tensor
-        if isinstance(product, MatMul) and _is_product_for(load, row, key) and _fits(product, value):
+        if isinstance(product, MatMul) and _is_product_for(load, row, key):
             outer, depth = load.index[:-2], product.left.shape[-1]
             query, first = _unscaled(_rebatched(product.left, outer, (*weights.shape[:-1], depth)))
             keys, second = _unscaled(_rebatched(product.right, outer, (*weights.shape[:-2], depth, weights.shape[-1])))
             score = substitute(logits, {load: Accumulator(DType.float32) * (first * second)})
-            return Attention(value.dtype, value.shape, query, keys, value.right, score, drops_nan)
+            for operands in [*map(_unwidened, (query, keys, value.right))], [query, keys, value.right]:
+                if _fit(*operands):
+                    return Attention(value.dtype, value.shape, *operands, score, drops_nan)
     return value
 
 
@@ -108,21 +110,34 @@ def _is_product_for(load: Load, row: Dim, key: Dim) -> bool:
     return not load.mask and load.index[-2:] == (row, key) and not {row, key} & set(loops(load.index[:-2]))
 
 
-def _fits(first: MatMul, second: MatMul) -> bool:
-    widths = first.left.shape[-1], second.shape[-1]
-    one_type = first.left.dtype is first.right.dtype is second.right.dtype
+def _fit(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    widths, one_type = (query.shape[-1], value.shape[-1]), query.dtype is key.dtype is value.dtype in _TYPES
     return one_type and all(isinstance(width, int) and 0 < width <= _MAX_WIDTH for width in widths)
 
 
 def _unscaled(operand: Tensor) -> tuple[Tensor, float]:
     """Takes a constant factor out of an operand. Left in, it would have a whole cache of keys copied on each run."""
+    match _element(operand):
+        case Apply(_, Op.MULTIPLY, (Load() as plain, Const() as factor) | (Const() as factor, Load() as plain)):
+            if plain.tensor.dtype is operand.dtype:
+                return tabulate(operand.dtype, operand.shape, lambda *_: plain), factor.value
+    return operand, 1.0
+
+
+def _unwidened(operand: Tensor) -> Tensor:
+    """Takes a cast to float32 off an operand, for the same reason. The kernel widens what it reads."""
+    plain = _element(operand)
+    if operand.dtype is DType.float32 and isinstance(plain, Load) and plain.tensor.dtype is not DType.float32:
+        return tabulate(plain.tensor.dtype, operand.shape, lambda *_: plain)
+    return operand
+
+
+def _element(operand: Tensor) -> Expr:
+    """With the first map that is no view spelled out."""
     element = operand[operand.axes]
     if isinstance(element, Load) and isinstance(element.tensor, Map):
-        match at(element.tensor.body, element.tensor.axes, element.index):
-            case Apply(_, Op.MULTIPLY, (Load() as plain, Const() as factor) | (Const() as factor, Load() as plain)):
-                if plain.tensor.dtype is operand.dtype:
-                    return tabulate(operand.dtype, operand.shape, lambda *_: plain), factor.value
-    return operand, 1.0
+        return at(element.tensor.body, element.tensor.axes, element.index)
+    return element
 
 
 def _rebatched(operand: Tensor, outer: Shape, shape: Shape) -> Tensor:

@@ -74,7 +74,8 @@ class Destinations:
                 return place.stretch(first.shape, 0, 0).is_at(self._arguments.get(first))
             case Scatter(base=base):
                 loads_base = any(load.tensor is base for load in find(value.fields, Load))
-                return place.is_at(self._arguments.get(base)) and self._uses[base] == 1 and not loads_base
+                is_there = place.stretch(base.shape, 0, 0).is_at(self._arguments.get(base))
+                return is_there and self._uses[base] == 1 and not loads_base
             case Result(call=Branch() as call):
                 there = (argument for argument, own in self._arguments.items() if _shares(own, place))
                 return all(self._uses[argument] == (argument in call.operands) for argument in there)

@@ -11,8 +11,8 @@ from ostinato._ir.dim import Axis, Dim, Shape, evaluate
 from ostinato._ir.index import at, axes_of, extents, loops, ravel, volume
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Fold, Kernel, Pointwise, Read, Rowwise, Serial, Store
 from ostinato._ir.operators import Op, identity
-from ostinato._ir.primitives import Attention, BlockProduct, Convolution, MatMul, Scan, Scatter
-from ostinato._ir.scalar import Accumulator, Expr, Mask, inside_of, masked, undecided, within
+from ostinato._ir.primitives import Attention, BlockProduct, Convolution, MatMul, Scan, Scatter, Write
+from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, undecided, within
 from ostinato._ir.tensor import Load, Reduce, Tensor
 from ostinato._ir.term import find, substitute
 from ostinato._passes.layout import Buffers, Order, Placement, innermost, order_for, row_major
@@ -65,12 +65,14 @@ def scan(tensor: Scan, source: Placement, result: Placement) -> Kernel:
     return Serial((Store(result.buffer, result.offset, value),), others, loops([step]))
 
 
-def scatter(tensor: Scatter, result: Placement, index: Shape, value: Expr, mask: Mask) -> Kernel:
-    if tensor.op is not None:
-        value = Expr.apply(tensor.op, result.read(index), value)
-    kept = undecided(mask)
-    mask = (-1,) if kept is None else kept
-    stores = (Store(result.buffer, result.offset_at(index), masked(value, mask), mask),)
+def scatter(tensor: Scatter, result: Placement, writes: Sequence[Write]) -> Kernel:
+    def store(write: Write) -> Store:
+        value = write.value if tensor.op is None else Expr.apply(tensor.op, result.read(write.index), write.value)
+        kept = undecided(write.mask)
+        mask = (-1,) if kept is None else kept
+        return Store(result.buffer, result.offset_at(write.index), masked(value, mask), mask)
+
+    stores = tuple(map(store, writes))
     steps = loops([tensor.points[position] for position in tensor.ordered])
     axes = tuple(axis for axis in loops(tensor.points) if axis not in steps)
     return Serial(stores, axes, steps) if steps or tensor.op else Pointwise(stores, axes)

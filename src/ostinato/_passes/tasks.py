@@ -156,7 +156,7 @@ class Tasks:
         """Writes a tensor at its destination, unless it has none or the kernel also reads that buffer."""
         if destination := self._destinations.get(tensor):
             kernel = kernel_for(destination)
-            if all(read.buffer.position != destination.buffer.position for read in find(kernel, Read)):
+            if not _reads(kernel, destination):
                 self.places[tensor] = destination
                 self._add(kernel)
                 return
@@ -170,10 +170,11 @@ class Tasks:
 
     def _scatter(self, tensor: Scatter, group: Group) -> None:
         base, result = self.placement(tensor.base), self._destinations.get(tensor)
-        if result is None or not result.is_at(base):
+        writes = self._inline(tensor.writes, group)
+        if result is None or _reads(writes, result):
             result = self.buffers.new(tensor.dtype, tensor.shape)
-        self._move(base, result)
-        self._add(forms.scatter(tensor, result, *self._inline((tensor.index, tensor.value, tensor.mask), group)))
+        self._move(base, result.stretch(base.shape, 0, 0))
+        self._add(forms.scatter(tensor, result, writes))
         self.places[tensor] = result
 
     def _concatenate(self, tensor: Concatenation) -> None:
@@ -290,6 +291,10 @@ def copy_kernel(source: Placement, destination: Placement) -> Kernel:
     offset = destination.offset_at(axes)
     ordered = loops([axes[position] for position in order_like(offset, axes)])
     return Pointwise((Store(destination.buffer, offset, source.read(axes)),), ordered)
+
+
+def _reads(terms: object, place: Placement) -> bool:
+    return any(read.buffer.position == place.buffer.position for read in find(terms, Read))
 
 
 def _is_view(read: Read, tensor: Tensor) -> bool:

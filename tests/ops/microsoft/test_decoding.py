@@ -63,3 +63,11 @@ def test_a_token_past_the_end_is_refused():
     model, feed = step(1, 4, [9], total=5)
     with pytest.raises(ostinato.InvalidArgument, match="past total_sequence_length"):
         session(model).run(None, feed)
+
+
+def test_the_rows_that_a_shorter_text_does_not_use_are_zeros(provider):
+    model, feed = step(1, 4, [5, 3])
+    ours = session(model, provider)
+    ours.run(None, step(1, 4, [5, 5])[1])
+    _, keys, values = ours.run(None, feed)
+    assert keys[0, :, 4].all() and not keys[1, :, 4].any() and not values[1, :, 4].any()

@@ -10,16 +10,17 @@ from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.arithmetic import exp, greater, tanh, where
 from ostinato._ir.constraints import current, decide, decide_same, fix, require, require_same
 from ostinato._ir.dim import Dim, Shape, at_most
+from ostinato._ir.index import axes_of
 from ostinato._ir.known import dim_of
-from ostinato._ir.primitives import scatter
-from ostinato._ir.scalar import Expr, Mask, position, scalar
+from ostinato._ir.primitives import Scatter, Write
+from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.tensor import Tensor, full, tabulate
 from ostinato._ops.activations import softmax
 from ostinato._ops.attention import merge_heads, rotary_embedding, scores, split_heads, weighted
-from ostinato._ops.common import divided, positive, require_shape, shape_of
+from ostinato._ops.common import common_type, divided, positive, require_shape, shape_of
 from ostinato._ops.microsoft import lowers
 from ostinato._ops.normalization import rms_normalization
-from ostinato._ops.slicing import concat, narrowed, pad, split
+from ostinato._ops.slicing import narrowed, pad, split
 
 # What these say changes nothing unless an input that is refused is given too.
 _UNUSED = {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0, "sliding_window_cache": 0}
@@ -123,15 +124,18 @@ def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: Dim) -> Ten
     batch, heads, length, width = new.shape
     past = full(new.dtype, (batch, heads, 0, width), 0) if past is None else past
     require_shape(past, (batch, heads, shape_of(past, 4, "the cache")[2], width), "the cache")
-    if decide(total - past.shape[2] - 1, usually=True):
-        is_appended = decide_same(total, past.shape[2] + length, usually=True)
-        past = concat(past, new, axis=2) if is_appended else pad(past, pads=[*[0] * 6, total - past.shape[2], 0])
-    fault = f"{current().subject}: seqlens_k puts a token past total_sequence_length"
-
-    def row(n: Dim, head: Dim, time: Dim, i: Dim) -> tuple[Shape, Expr, Mask]:
-        return (n, head, position(places[n, time], total, fault), i), new[n, head, time, i], ()
-
-    return scatter(past, new.shape, row)
+    n, head, time, i = points = axes_of(new.shape, "p")
+    row = position(places[n, time], total, f"{current().subject}: seqlens_k puts a token past total_sequence_length")
+    rows, writes = past.shape[2], [Write((n, head, row, i), new[points])]
+    if decide(total - rows - 1, usually=True):
+        if decide_same(total, rows + length, usually=True):
+            # A text that is shorter than the others leaves some of the added rows unused.
+            is_unused = at_most(row - time + length, rows + time)
+            writes.append(Write((n, head, rows + time, i), scalar(0, new.dtype.compute), (is_unused,)))
+            rows += length
+        else:
+            past, rows = pad(past, pads=[*[0] * 6, total - rows, 0]), total
+    return Scatter(common_type(past, new), (batch, heads, rows, width), past, points, (), tuple(writes), None)
 
 
 def _hidden(logits: Tensor, places: Tensor, ends: Tensor, causal: int, window: int) -> Tensor:
