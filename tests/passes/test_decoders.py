@@ -48,9 +48,8 @@ def test_projections_rotation_and_attention_are_a_kernel_each(body, dtype):
     shapes = {name: x.shape for name, x in tokens(1, 4, dtype).items()} | {f"past_{k}": (2, 2, 4, 16) for k in "kv"}
     example = Example(shapes, shared={f"past_{k}": Shared(f"all_{k}", 2) for k in "kv"})
     plan = compile_model(read_model(layer(body, dtype)), Target("cuda", "sm_90"), {}, example)
-    # GroupQueryAttention first finds each token's place, once for all layers.
-    assert len({step.origins for step in steps(plan)}) <= 3
-    assert len({step.arguments for step in steps(plan)}) == 3 + (body is FUSED)
+    # GroupQueryAttention first finds the ends of the texts and the places of the tokens, once for all layers.
+    assert len({step.buffers for step in steps(plan)}) == (5 if body is FUSED else 3)
 
 
 @pytest.mark.parametrize(("body", "dtype"), [(SPELLED_OUT, np.float16), (FUSED, np.float32)], ids=["spelled", "fused"])

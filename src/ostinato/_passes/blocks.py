@@ -107,9 +107,9 @@ class Blocks:
                 if isinstance(call, calls.Loop):
                     return self._loop(call, present, results, provenance)
                 return (self._host_call(work),)
-        work = chain_pointwise(work, self.segments.slots.owners, self.generator.max_buffers)
         if self.generator.merges_contractions:
             work = merge_contractions(work, self.buffers, self.generator.max_buffers)
+        work = chain_pointwise(work, self.segments.slots.owners, self.generator.max_buffers)
         return (self.segments.build(work),) if work else ()
 
     def _host_call(self, task: CallTask) -> HostCall:
