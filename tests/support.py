@@ -56,6 +56,8 @@ def reference(model):
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    # Without this, its products of bytes saturate on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=[CPU])
 
 

@@ -80,7 +80,7 @@ class Code(Enum):
 
     # Both take a, b and c, all int32, and give c plus the products of the narrow integers in a and in b.
     PAIR_DOT = auto()  # two int16 in each
-    BYTE_DOT = auto()  # four uint8 in a, four int8 in b [whether two neighbouring products always sum within int16]
+    BYTE_DOT = auto()  # four uint8 in a, four int8 in b [True if a's are below 128, "b" if b's are within 64 of zero]
 
     __hash__ = object.__hash__  # as DType's
 

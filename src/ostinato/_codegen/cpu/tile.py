@@ -132,7 +132,7 @@ class Tile:
                 for total, each in zip(totals, vectors):
                     word, before = code.evaluate(Read(DType.int32, element.mask, words, 0), total.get())
                     operands = code.splat(word, each.type.lanes), each, before
-                    total.set(given(code.pure(dot, each.type, *operands, detail=self.is_small), total.lane))
+                    total.set(given(code.pure(dot, each.type, *operands, detail=self.is_small and "b"), total.lane))
 
     def _pairs(self, step: Dim, columns: Vector) -> Instruction:
         address = self.code.element(self.weights, step * self.width + columns.start)
