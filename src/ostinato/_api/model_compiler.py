@@ -107,7 +107,7 @@ class ModelCompiler:
         cache = Cache.of_user()
         folder = self._options._entries.get("session.model_external_initializers_file_folder_path")
         files = ModelFiles(self._source, self._options._dimensions, cache, Path(folder) if folder else None)
-        examples = _examples_needed(files, self._feeds, cache) if self._feeds else []
+        examples = examples_needed(files, self._feeds, cache) if self._feeds else []
         kept = filter(None, map(str.strip, self._options._entries.get("ostinato.kept_tensors", "").split(",")))
         return build_engine(files, self._providers, Recipe(examples, tuple(kept), self._keeps_source), cache)
 
@@ -122,7 +122,7 @@ def write_context(source: Path | bytes, options: SessionOptions, provider: str, 
     ModelCompiler(options, source, embed_mode == "1").compile_to_file()
 
 
-def _examples_needed(files: ModelFiles, feeds: Sequence[Mapping[str, Any]], cache: Cache) -> list[Example]:
+def examples_needed(files: ModelFiles, feeds: Sequence[Mapping[str, Any]], cache: Cache) -> list[Example]:
     """A guard may depend on a computed value, so the feeds are run, on the CPU. Guards are alike on every target."""
     device = open_provider([(PROVIDERS["cpu"], {})], 0).device
     library = open_for_target(files, device.description.target, cache).afresh()

@@ -12,6 +12,7 @@ from ostinato._cli.bench import bench
 from ostinato._cli.compile import compile
 from ostinato._cli.devices import devices
 from ostinato._cli.exec import EXEC_SETTINGS, exec
+from ostinato._cli.export_web import export_web
 from ostinato._cli.inspect import inspect
 from ostinato._cli.profile import profile
 from ostinato._cli.run import run
@@ -19,7 +20,7 @@ from ostinato._cli.view import view
 from ostinato._errors import OstinatoError
 
 application = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, bench, inspect, devices, compile, profile, view):
+for command in (run, bench, inspect, devices, compile, profile, view, export_web):
     application.command()(command)
 application.command(context_settings=EXEC_SETTINGS)(exec)
 

@@ -66,7 +66,7 @@ def compile(
         embed,
         flags=OrtCompileApiFlags.NONE if force else OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS,
         targets=target or [DEVICES[get_available_providers()[0]]],
-        examples=_examples(path, inputs or (), shape or ()),
+        examples=examples_of(path, inputs or (), shape or ()),
         keep_source=keep_source,
     )
     # A downloaded model lies in its client's cache, which is no place for an engine.
@@ -82,7 +82,7 @@ def compile(
         terminal.print_table(["file", "size"], [(name, terminal.quantity(size, "B")) for name, size in sizes.items()])
 
 
-def _examples(path: Path, files: Sequence[str], shapes: Sequence[str]) -> list[dict[str, Any]]:
+def examples_of(path: Path, files: Sequence[str], shapes: Sequence[str]) -> list[dict[str, Any]]:
     if not files and not shapes:
         return []
     from ostinato._model.reader import read_model

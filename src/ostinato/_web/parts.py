@@ -1,0 +1,97 @@
+"""The files that go with Plans. Each is named after its contents, so no cache can mix two exports."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ostinato._dtypes import Array
+from ostinato._plan.bundle import programs
+from ostinato._plan.plan import Plan, Program
+from ostinato._plan.webgpu import bound_piece
+from ostinato._web.format import Json, plan_json, to_bytes
+
+Write: TypeAlias = Callable[[str, bytes], object]
+# A weight's key, an offset into it, and a length in whole words.
+Stretch: TypeAlias = tuple[str, int, int]
+
+# Static hosts refuse files of more than 25 MiB.
+MOST_FILE_BYTES = 24 << 20
+_GOLDEN = 0x9E3779B1
+_WORDS_AT_ONCE = 1 << 16
+
+
+def part_json(plans: Sequence[Plan], kernels: Sequence[Json], weight_files: Sequence[Json]) -> Json:
+    """The player takes the first of `kernels` whose features it has."""
+    sizes = {key: offset + length for file in weight_files for key, offset, length in file["stretches"]}
+    return {"plans": list(map(plan_json, plans)), "kernels": kernels, "weights": sizes, "weightFiles": weight_files}
+
+
+def write_kernels(plans: Sequence[Plan], features: Sequence[str], write: Write) -> Json:
+    if plans[0].target.device == "wasm":
+        from ostinato._codegen.wasm.build import assemble
+
+        suffix, data = "wasm", assemble(programs(plans), "relaxed" in features)
+    else:
+        suffix, data = "wgsl.json", to_bytes({each.key: _shader_json(each) for each in programs(plans)})
+    return {**_written(f"kernels-{_short_hash(data)}.{suffix}", data, write), "features": features}
+
+
+def write_weights(weights: Mapping[str, Array], write: Write) -> list[Json]:
+    flat = {key: np.ravel(weight).view(np.uint8) for key, weight in weights.items()}
+    files = []
+    for stretches in _cut(flat):
+        data = b"".join(flat[key][start : start + size].tobytes().ljust(size, b"\0") for key, start, size in stretches)
+        # A key is a hash of its weight.
+        name = f"weights-{_short_hash(to_bytes(stretches))}.bin"
+        files.append({**_written(name, data, write), "stretches": stretches})
+    return files
+
+
+def checksum(data: bytes) -> int:
+    """Finds any change to one word, and nearly any other, at one multiplication a word.
+
+    Each word is mixed, and multiplied by an odd number that follows from its place. The sum is modulo 2**32.
+    """
+    words, total = np.frombuffer(data + bytes(-len(data) % 4), "<u4"), 0
+    for start in range(0, len(words), _WORDS_AT_ONCE):
+        some = words[start : start + _WORDS_AT_ONCE]
+        odd = 2 * np.arange(start, start + len(some), dtype=np.uint32) + 1
+        total += int(((some ^ some >> 15) * odd).sum(dtype=np.uint32))
+    return total * _GOLDEN % 2**32
+
+
+def _cut(weights: Mapping[str, Array]) -> Iterator[list[Stretch]]:
+    file: list[Stretch] = []
+    room = MOST_FILE_BYTES
+    for key, weight in weights.items():
+        # An empty weight takes a word, so that it has a stretch.
+        done, size = 0, max(len(weight) + -len(weight) % 4, 4)
+        while done < size:
+            if not room:
+                yield file
+                file, room = [], MOST_FILE_BYTES
+            file.append((key, done, length := min(size - done, room)))
+            done, room = done + length, room - length
+    if file:
+        yield file
+
+
+def _shader_json(program: Program) -> Json:
+    def bound(name: str) -> Iterable[object]:
+        return (name, 0) if name in ("sizes", "fault") else bound_piece(name)
+
+    bindings = [[number, *bound(name)] for name, number in program.options.items()]
+    return {"name": program.name, "source": program.source, "bindings": bindings}
+
+
+def _written(name: str, data: bytes, write: Write) -> Json:
+    write(name, data)
+    return {"name": name, "bytes": len(data), "checksum": checksum(data)}
+
+
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,129 @@
+// The memory that a Plan runs in, and the records that are bound to it.
+
+import { invalidArgument } from "./errors.mjs";
+import { Recent } from "./recent.mjs";
+
+/** @import { Location, Segment } from "./format.mjs" */
+/** @import { Recording } from "./internal.mjs" */
+/** @import { Library } from "./library.mjs" */
+/** @import { Binding, Sized } from "./stage.mjs" */
+
+/** @typedef {{table: unknown, contents: number[], fault: unknown, faults: Segment["faults"]}} Port */
+/** @typedef {{arena: Arena, slots: Set<Location>, recording: Recording}} Bound */
+
+/** A session's records. @extends {Recent<string, Bound>} */
+export class Records extends Recent {
+  captures = 0;
+
+  /** @param {number} limit */
+  constructor(limit) {
+    super(limit, (bound) => bound.recording.release());
+  }
+}
+
+export class Arena {
+  #library;
+  #device;
+  #records;
+  /** @type {Map<number, {memory: unknown, capacity: number}>} */
+  #slots = new Map();
+  /** Each segment's table of sizes and fault word. @type {Map<Segment, Port>} */
+  #ports = new Map();
+  /** Those whose fault words have not been read since their segments were launched. @type {Set<Port>} */
+  #suspects = new Set();
+
+  /** @param {Library} library @param {Records} records */
+  constructor(library, records) {
+    this.#library = library;
+    this.#device = library.device;
+    this.#records = records;
+  }
+
+  /** A slot's memory. If it has to grow, its contents and the records that use it are lost. @param {number} slot @param {number} capacity */
+  reserve(slot, capacity) {
+    const held = this.#slots.get(slot);
+    if (held && held.capacity >= capacity) return held.memory;
+    if (held) {
+      this.#records.drop((bound) => bound.arena === this && bound.slots.has(slot));
+      this.#slots.delete(slot);
+      this.#device.free(held.memory);
+    }
+    const memory = this.#device.allocate(capacity);
+    this.#slots.set(slot, { memory, capacity });
+    return memory;
+  }
+
+  /** @param {Location} location */
+  memory(location) {
+    return typeof location === "string" ? this.#library.weights.get(location) : this.reserve(location, 0);
+  }
+
+  /**
+   * Replays, unless the id is negative. If `isTimed`, it gives what `Recording.time` does.
+   * @param {Sized} sized @param {number} graphId @param {boolean} isTimed
+   */
+  async launch({ segment, binding, table }, graphId, isTimed) {
+    const port = this.#port(segment);
+    const key = `${binding.id} ${graphId}`;
+    const stored = this.#records.get(key);
+    const bound = stored ?? (await this.#bind(binding, port));
+    if (!stored && graphId >= 0) {
+      this.#records.add(key, bound);
+      this.#records.captures++;
+    }
+    if (table.some((size, place) => size !== port.contents[place])) {
+      this.#device.write(port.table, new Uint8Array(Int32Array.from(table).buffer));
+      port.contents = table;
+    }
+    if (Object.keys(port.faults).length) this.#suspects.add(port);
+    try {
+      return isTimed ? bound.recording.time() : void bound.recording.replay();
+    } finally {
+      if (graphId < 0) bound.recording.release();
+    }
+  }
+
+  /** Waits for the device, and throws if a kernel has met a fault. */
+  async settle() {
+    const suspects = [...this.#suspects];
+    this.#suspects.clear();
+    const words = suspects.map((port) => this.#device.read(port.fault, 4));
+    await this.#device.finish();
+    const codes = words.map((word) => new Int32Array(word.buffer)[0]);
+    const first = codes.findIndex(Boolean);
+    if (first < 0) return;
+    for (const port of suspects) this.#device.write(port.fault, new Uint8Array(4));
+    throw invalidArgument(suspects[first].faults[codes[first]]);
+  }
+
+  /** Frees everything. The next run starts as the first did. */
+  clear() {
+    this.#records.drop((bound) => bound.arena === this);
+    for (const { memory } of this.#slots.values()) this.#device.free(memory);
+    for (const { table, fault } of this.#ports.values()) for (const memory of [table, fault]) this.#device.free(memory);
+    for (const each of [this.#slots, this.#ports, this.#suspects]) each.clear();
+  }
+
+  /** @param {Segment} segment */
+  #port(segment) {
+    const port = this.#ports.get(segment) ?? {
+      table: this.#device.allocate(4 * segment.sizes.length),
+      contents: [],
+      fault: this.#device.allocate(4),
+      faults: segment.faults,
+    };
+    this.#ports.set(segment, port);
+    return port;
+  }
+
+  /** @param {Binding} binding @param {Port} port @returns {Promise<Bound>} */
+  async #bind({ choices, needs }, port) {
+    await this.#device.prepare(choices.map(({ kernel }) => kernel));
+    for (const [slot, bytes] of needs) this.reserve(slot, bytes);
+    const launches = choices.map(({ step, kernel, grid }) => {
+      return { kernel, grid, buffers: step.buffers.map((location) => this.memory(location)) };
+    });
+    const slots = new Set(choices.flatMap(({ step }) => step.buffers));
+    return { arena: this, slots, recording: this.#device.record(launches, port.table, port.fault) };
+  }
+}

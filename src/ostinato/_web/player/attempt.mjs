@@ -1,0 +1,198 @@
+// Follows one Plan on the device, for one run.
+
+import { bytesOf, fromKernelBytes, toKernelBytes, volume } from "./dtypes.mjs";
+import { invalidArgument, OstinatoError } from "./errors.mjs";
+import { requireFit, send, toOnnxValue } from "./results.mjs";
+import { explain } from "./route.mjs";
+import { topOfClass } from "./sizes.mjs";
+
+/** @import { Arena } from "./arena.mjs" */
+/** @import { Fetch, HostCall, Operand } from "./format.mjs" */
+/** @import { Bytes, Dense, Value } from "./internal.mjs" */
+/** @import { Library } from "./library.mjs" */
+/** @import { Timing } from "./profile.mjs" */
+/** @import { Destination } from "./results.mjs" */
+/** @import { Learned, Route } from "./route.mjs" */
+/** @import { Sizes } from "./sizes.mjs" */
+
+/**
+ * @typedef {object} Run
+ * @property {Map<string, Value>} feeds
+ * @property {Map<string, Destination>} fetches
+ * @property {number} graphId A negative one launches step by step.
+ * @property {{terminate?: boolean}} control
+ * @property {Timing[] | null} timings Null unless the run is profiled.
+ */
+/** @typedef {{outputs: Record<string, any>} | {reason: string, sizes: Sizes}} Outcome Outputs, or a failed guard. */
+
+export class Attempt {
+  #run;
+  #route;
+  #arena;
+  #library;
+  /** @type {Map<string, Value>} */
+  #held = new Map();
+
+  /** @param {Run} run @param {Route} route @param {Arena} arena @param {Library} library */
+  constructor(run, route, arena, library) {
+    this.#run = run;
+    this.#route = route;
+    this.#arena = arena;
+    this.#library = library;
+  }
+
+  /** @param {Sizes} start @returns {Promise<Outcome>} */
+  async follow(start) {
+    const legs = this.#route.legs(start);
+    let leg = legs.next().value;
+    // Inputs that are refused at once must not make the arena grow.
+    if (leg.stop?.kind !== "guard" && leg.stop?.kind !== "requirement") await this.#copyInputs();
+    for (;;) {
+      const { segments, sizes, stop } = leg;
+      const { control, graphId, timings } = this.#run;
+      if (control.terminate) throw new OstinatoError("Fail", "Exiting due to terminate flag being set to true.");
+      for (const sized of segments) {
+        const nanoseconds = await this.#arena.launch(sized, graphId, timings !== null);
+        if (nanoseconds) timings?.push({ sized, nanoseconds });
+      }
+      /** @type {Learned} */
+      let learned = [];
+      switch (stop?.kind) {
+        case undefined:
+          return { outputs: await this.#deliver(sizes) };
+        case "fetch":
+          learned = await this.#fetch(stop, sizes);
+          break;
+        case "call":
+          learned = await this.#call(stop, sizes);
+          break;
+        case "refusal":
+          await this.#arena.settle();
+          throw new OstinatoError(stop.exception, stop.message);
+        case "requirement":
+        case "guard":
+          await this.#arena.settle();
+          if (stop.kind === "requirement") throw invalidArgument(explain(stop, sizes));
+          return { reason: explain(stop, sizes), sizes };
+      }
+      leg = legs.next(learned).value;
+    }
+  }
+
+  async #copyInputs() {
+    const { device } = this.#library;
+    const { inputs, dims: rows } = this.#route.plan;
+    for (const [name, operand] of inputs) {
+      if (operand.kind !== "stored") continue;
+      const feed = /** @type {Dense} */ (this.#run.feeds.get(name));
+      const room = feed.dims.map((size, axis) => (rows[operand.shape[axis]][0] === "symbol" ? topOfClass(size) : size));
+      const memory = this.#arena.reserve(Number(operand.location), bytesOf(feed.dtype, room));
+      if (feed.resident && device.copyFromBuffer) {
+        device.copyFromBuffer(feed.resident.gpuBuffer, memory, bytesOf(feed.dtype, feed.dims));
+      } else device.write(memory, /** @type {Bytes} */ (/** @type {Dense} */ (await onHost(feed)).data));
+    }
+  }
+
+  /** @param {Fetch} fetch @param {Sizes} sizes @returns {Promise<Learned>} */
+  async #fetch({ source, symbols }, sizes) {
+    const [{ dtype, data }] = /** @type {Dense[]} */ (await this.#gather([source], sizes));
+    const elements = fromKernelBytes(dtype, /** @type {Bytes} */ (data));
+    return symbols.map(([name, place]) => [name, BigInt(elements[place])]);
+  }
+
+  /** @param {HostCall} call @param {Sizes} sizes */
+  async #call(call, sizes) {
+    const values = await this.#gather(call.arguments, sizes);
+    await this.#arena.settle();
+    const start = performance.now();
+    const results = await this.#library.source.call(call, values);
+    this.#run.timings?.push({ origin: call.origin, nanoseconds: [1e6 * (performance.now() - start)] });
+    const learned = this.#sizesFound(call, /** @type {Dense[]} */ (results), sizes);
+    for (const [place, operand] of call.results.entries()) {
+      if (operand.kind === "held") this.#held.set(operand.name, results[place]);
+      else {
+        const data = /** @type {Bytes} */ (/** @type {Dense} */ (results[place]).data);
+        this.#library.device.write(this.#arena.reserve(Number(operand.location), topOfClass(data.length)), data);
+      }
+    }
+    return learned;
+  }
+
+  /**
+   * Kernels trust a result to have its operand's shape, so one that has not is an error.
+   * @param {HostCall} call @param {Dense[]} results @param {Sizes} sizes
+   */
+  #sizesFound({ origin, results: operands }, results, sizes) {
+    /** @type {Learned} */
+    const learned = [];
+    for (const [place, { shape }] of operands.entries()) {
+      for (const [axis, dim] of shape?.entries() ?? []) {
+        const row = this.#route.plan.dims[dim];
+        if (row[0] === "symbol") learned.push([row[1], BigInt(results[place].dims[axis] ?? 0)]);
+      }
+    }
+    const known = sizes.extended(learned);
+    for (const [place, { shape }] of operands.entries()) {
+      if (shape && known.shape(shape).join() !== results[place].dims.join()) {
+        const shapes = `[${results[place].dims}], where the model was compiled for [${known.shape(shape)}]`;
+        throw new OstinatoError(
+          "RuntimeException",
+          `${origin.operator} node '${origin.name}' gave the shape ${shapes}.`,
+        );
+      }
+    }
+    return learned;
+  }
+
+  /**
+   * Values on the host. The device is waited for only if it has one of them.
+   * @param {(Operand | null)[]} operands @param {Sizes} sizes @returns {Promise<Value[]>}
+   */
+  async #gather(operands, sizes) {
+    const fed = (/** @type {string | number} */ place) => this.#run.feeds.get(this.#route.fed.get(place) ?? "");
+    let isRemote = false;
+    const values = operands.map((operand) => {
+      if (!operand) return null;
+      if (operand.kind === "held") return onHost(this.#held.get(operand.name) ?? fed(operand.name) ?? null);
+      const { dtype, location } = operand;
+      const dims = sizes.shape(operand.shape);
+      const feed = typeof location === "number" ? /** @type {Dense} */ (fed(location)) : undefined;
+      if (feed && !feed.resident) return { dtype, dims, data: feed.data.slice(0, bytesOf(dtype, dims)) };
+      isRemote = true;
+      return { dtype, dims, data: this.#library.device.read(this.#arena.memory(location), bytesOf(dtype, dims)) };
+    });
+    const [gathered] = await Promise.all([Promise.all(values), isRemote && this.#arena.settle()]);
+    return gathered;
+  }
+
+  /** @param {Sizes} sizes */
+  async #deliver(sizes) {
+    const { device } = this.#library;
+    const wanted = [...this.#run.fetches].map(([name, destination]) => {
+      const operand = /** @type {Operand} */ (this.#route.outputs.get(name));
+      const output = operand.kind === "stored" ? { dtype: operand.dtype, dims: sizes.shape(operand.shape) } : null;
+      return { name, destination, operand, output };
+    });
+    // Nothing is copied into the caller's memory unless the run has succeeded and every output fits.
+    if (wanted.some(({ destination }) => typeof destination !== "string")) await this.#arena.settle();
+    for (const { name, destination, output } of wanted) {
+      if (typeof destination !== "string") requireFit(device, name, output, destination);
+    }
+    const sent = wanted.map(({ destination, operand, output }) => {
+      if (operand.kind === "stored" && output)
+        return send(device, this.#arena.memory(operand.location), output, destination);
+      return async () => toOnnxValue((await this.#gather([operand], sizes))[0]);
+    });
+    await this.#arena.settle();
+    const values = await Promise.all(sent.map((take) => take()));
+    return Object.fromEntries(wanted.map(({ name }, place) => [name, values[place]]));
+  }
+}
+
+/** @param {Value} value @returns {Promise<Value>} */
+async function onHost(value) {
+  if (Array.isArray(value)) return Promise.all(value.map(onHost));
+  if (!value || "keys" in value || !value.resident) return value;
+  const { dtype, dims, resident } = value;
+  return { dtype, dims, data: toKernelBytes(dtype, await resident.getData(), volume(dims)) };
+}

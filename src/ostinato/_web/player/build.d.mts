@@ -1,0 +1,15 @@
+// `bundling.py` writes this module, which says what a build holds.
+
+import type { Device, Options, Source } from "./internal.mjs";
+import type { ModelSource } from "./ostinato.mjs";
+
+export const BUILD: {
+  name: string;
+  /** Changes whenever the compiler does. */
+  fingerprint: string;
+  /** A provider that is not `named` is the default, and takes only real hardware. */
+  providers: Record<string, (named: boolean) => Promise<Device>>;
+  openModel(model: ModelSource, options: Options): Promise<Source>;
+  /** Each is spelled out, so that a bundler finds it, and may move it. */
+  files: Record<string, URL>;
+};

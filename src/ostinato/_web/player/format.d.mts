@@ -1,0 +1,143 @@
+// What `format.py` and `parts.py` write. A change that an older player would misread needs a new format number.
+
+/** A row of its Plan's `dims`. */
+export type Dim = number;
+
+/** Integers are text, since JSON's numbers lose those past 2**53. A sum is of coefficients and their factors. */
+export type DimRow =
+  ["constant", string] | ["symbol", string, string, string] | ["quotient" | "min" | "max", Dim, Dim] | ["sum", Dim[][]];
+
+/** A slot of the arena by its number, or a weight by its key. */
+export type Location = number | string;
+
+export interface Stored {
+  kind: "stored";
+  location: Location;
+  dtype: string;
+  shape: Dim[];
+}
+
+export interface Held {
+  kind: "held";
+  name: string;
+  shape: Dim[] | null;
+}
+
+export type Operand = Stored | Held;
+
+export interface Origin {
+  name: string;
+  operator: string;
+  module: string[];
+}
+
+export interface Variant {
+  kernel: string;
+  grid: Dim[];
+  limits: [Dim, number][];
+}
+
+export interface Step {
+  name: string;
+  variants: Variant[];
+  buffers: Location[];
+  origin: Origin | null;
+  fuses: string[];
+  flops: Dim;
+  bytes: Dim;
+}
+
+/** `symbols` are those that decide its variants, grids and needs. */
+export interface Segment {
+  kind: "segment";
+  steps: Step[];
+  sizes: Dim[];
+  symbols: string[];
+  needs: [number, Dim[]][];
+  faults: Record<number, string>;
+}
+
+export interface Fetch {
+  kind: "fetch";
+  source: Operand;
+  symbols: [string, number][];
+}
+
+export interface Check {
+  kind: "requirement" | "guard";
+  condition: Dim;
+  message: (string | Dim)[];
+}
+
+/** Only the compiler's worker reads `request`. */
+export interface HostCall {
+  kind: "call";
+  origin: Origin;
+  request: string;
+  arguments: (Operand | null)[];
+  results: Operand[];
+}
+
+export type Instruction =
+  | Segment
+  | Fetch
+  | Check
+  | HostCall
+  | { kind: "assign"; symbols: [string, Dim][] }
+  | { kind: "branch"; condition: Dim; taken: Instruction[]; otherwise: Instruction[] }
+  | { kind: "loop"; condition: Dim; body: Instruction[] }
+  | { kind: "refusal"; exception: string; message: string };
+
+export interface Plan {
+  dims: DimRow[];
+  inputs: [string, Operand][];
+  outputs: [string, Operand][];
+  body: Instruction[];
+  complete: boolean;
+  hostNodes: string[];
+}
+
+export interface TensorType {
+  kind: "tensor";
+  dtype: string;
+  shape: (number | string | null)[] | null;
+}
+
+export type ValueType = TensorType | { kind: "sequence" | "optional" | "map"; element: ValueType };
+
+export interface Declaration {
+  name: string;
+  type: ValueType | null;
+}
+
+/** `defaults` are inputs that have a weight of their name, and may be fed all the same. */
+export interface Signature {
+  inputs: Declaration[];
+  defaults: Declaration[];
+  outputs: Declaration[];
+}
+
+export interface StoredFile {
+  name: string;
+  bytes: number;
+  checksum: number;
+}
+
+/** A weight's key, an offset into it, and a length in whole words. */
+export type Stretch = [string, number, number];
+
+/** Plans for one provider, with their kernels and the weights that earlier parts lack. */
+export interface Part {
+  plans: Plan[];
+  kernels: (StoredFile & { features: string[] })[];
+  weights: Record<string, number>;
+  weightFiles: (StoredFile & { stretches: Stretch[] })[];
+}
+
+/** model.json. */
+export interface Model {
+  format: number;
+  signature: Signature;
+  providers: Record<string, Part>;
+  declined: Record<string, string>;
+}

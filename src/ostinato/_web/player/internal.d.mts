@@ -1,0 +1,70 @@
+// What the player's modules ask of each other.
+
+import type { HostCall } from "./format.mjs";
+import type { Library } from "./library.mjs";
+import type { InferenceSession } from "./ostinato.mjs";
+
+export type Bytes = Uint8Array<ArrayBuffer>;
+
+/** A tensor as kernels hold it: NumPy's bytes, or strings. One that is on the GPU has `resident` in their place. */
+export interface Dense {
+  dtype: string;
+  dims: readonly number[];
+  data: Bytes | string[];
+  resident?: { gpuBuffer: GPUBuffer; getData(): Promise<ArrayBufferView> };
+}
+
+/** A tensor, a sequence, a map, or an optional that is empty. */
+export type Value = Dense | Value[] | { keys: unknown[]; values: unknown[] } | null;
+
+export interface Launch<Memory> {
+  kernel: string;
+  grid: number[];
+  buffers: Memory[];
+}
+
+export interface Recording {
+  replay(): void;
+  /** Replays, and gives each launch's nanoseconds, which are there once the device has finished. */
+  time(): number[];
+  release(): void;
+}
+
+/** It does what it is told in order, by the time that `finish` resolves. Each session has its own. */
+// biome-ignore lint/suspicious/noExplicitAny: only the device knows what its memory is.
+export interface Device<Memory = any> {
+  readonly provider: "webgpu" | "wasm";
+  readonly description: { type: string; name: string; architecture: string; features: string[] };
+  /** The kernels that are `certain` to run may be compiled at once. */
+  addKernels(binary: Bytes, certain: string[]): Promise<void>;
+  prepare(kernels: string[]): Promise<void>;
+  /** At least that many zeros. */
+  allocate(bytes: number): Memory;
+  free(memory: Memory): void;
+  /** The offset is in whole words, and the data may change as soon as this returns. */
+  write(memory: Memory, data: Bytes, offset?: number): void;
+  /** The array is full once the device has finished. */
+  read(memory: Memory, bytes: number): Bytes;
+  record(launches: Launch<Memory>[], sizes: Memory, fault: Memory): Recording;
+  finish(): Promise<void>;
+  release(): void;
+  copyFromBuffer?(buffer: GPUBuffer, memory: Memory, bytes: number): void;
+  copyToBuffer?(memory: Memory, buffer: GPUBuffer, bytes: number): void;
+  createBuffer?(bytes: number): { gpuBuffer: GPUBuffer; download(): Promise<Bytes> };
+}
+
+/** What is known of a run that no Plan has served. */
+export interface Example {
+  shapes: [string, readonly number[] | null][];
+  values: [string, bigint][];
+}
+
+/** Where a session gets its Plans. One that a provider cannot have makes it throw Declined. */
+export interface Source {
+  fill(library: Library): Promise<void>;
+  extend(library: Library, example: Example, reason: string): Promise<void>;
+  call(call: HostCall, values: Value[]): Promise<Value[]>;
+}
+
+export type Options = InferenceSession.SessionOptions;
+export type Fetcher = (name: string, signal: AbortSignal) => Promise<Response>;

@@ -1,0 +1,48 @@
+// Finds the provider that runs a model, and says why the others do not.
+
+import { BUILD } from "./build.mjs";
+import { warn } from "./env.mjs";
+import { Declined, isNamed, messageOf, OstinatoError } from "./errors.mjs";
+import { Library } from "./library.mjs";
+
+/** @import { Source } from "./internal.mjs" */
+
+/**
+ * Tries each in turn, or with no names, all that the build has. What WebGPU cannot compute goes to WebAssembly.
+ * @param {Source} source @param {string[]} names @param {Map<string, string>} declined Gains each one's reason.
+ */
+export async function openLibrary(source, names, declined) {
+  const waiting = new Set(names.length ? names : Object.keys(BUILD.providers));
+  let refusal;
+  for (const name of waiting) {
+    try {
+      const library = await openOn(source, name, names.length > 0);
+      if (names.length || refusal) for (const each of declined) warn(`runs on ${name}, not on ${each.join(": ")}.`);
+      return library;
+    } catch (error) {
+      if (error instanceof Declined) {
+        if (name === "wasm") throw error;
+        refusal = error;
+        waiting.add("wasm");
+      } else if (!isNamed(error, "Unavailable")) throw error;
+      declined.set(name, messageOf(error));
+    }
+  }
+  const reasons = [...declined].map(([name, reason]) => `${name}: ${reason}.`);
+  throw new OstinatoError(refusal ? "NotImplemented" : "Fail", `no provider can run the model. ${reasons.join(" ")}`);
+}
+
+/** @param {Source} source @param {string} name @param {boolean} isAskedFor */
+async function openOn(source, name, isAskedFor) {
+  if (!Object.hasOwn(BUILD.providers, name)) {
+    throw new OstinatoError("Unavailable", `${BUILD.name} has only ${Object.keys(BUILD.providers).join(" and ")}.`);
+  }
+  const library = new Library(await BUILD.providers[name](isAskedFor), source);
+  try {
+    await source.fill(library);
+    return library;
+  } catch (error) {
+    library.device.release();
+    throw error;
+  }
+}

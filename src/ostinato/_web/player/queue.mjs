@@ -1,0 +1,108 @@
+// Gathers a run's commands into as few submits as can be, and its read-backs into one wait.
+
+import { roundUp } from "./dtypes.mjs";
+import { COPY_DST, MAP_READ, readWindow } from "./readback.mjs";
+import { topOfClass } from "./sizes.mjs";
+
+/** @import { Connection } from "./connection.mjs" */
+/** @import { Bytes } from "./internal.mjs" */
+
+export class Queue {
+  #connection;
+  #device;
+  /** @type {GPUCommandEncoder | null} */
+  #encoder = null;
+  /** WebGPU reports an error later, and only to who asked. @type {Promise<[string, GPUError | null]>[]} */
+  #verdicts = [];
+  /** @type {{window: GPUBuffer, destination: Bytes, done?(): void}[]} */
+  #reads = [];
+  /** Mappable buffers that the last wait used, and the next may. @type {GPUBuffer[]} */
+  #windows = [];
+
+  /** @param {Connection} connection */
+  constructor(connection) {
+    this.#connection = connection;
+    this.#device = connection.device;
+  }
+
+  get encoder() {
+    this.#encoder ??= this.#device.createCommandEncoder();
+    return this.#encoder;
+  }
+
+  /** Does something whose failure `finish` reports. @template T @param {string} action @param {() => T} work */
+  watch(action, work) {
+    this.#device.pushErrorScope("validation");
+    try {
+      return work();
+    } finally {
+      this.#judge(action);
+    }
+  }
+
+  /** @param {number} size @param {number} usage */
+  createBuffer(size, usage) {
+    const action = `allocate ${size} bytes`;
+    this.#device.pushErrorScope("out-of-memory");
+    try {
+      return this.watch(action, () => this.#device.createBuffer({ size, usage }));
+    } finally {
+      this.#judge(action);
+    }
+  }
+
+  /** @param {GPUBuffer} buffer @param {number} offset @param {Bytes} data */
+  write(buffer, offset, data) {
+    // A write would overtake the commands that are not yet submitted.
+    this.submit();
+    const whole = data.length - (data.length % 4);
+    if (whole) this.#device.queue.writeBuffer(buffer, offset, data, 0, whole);
+    if (whole === data.length) return;
+    const last = new Uint8Array(4);
+    last.set(data.subarray(whole));
+    this.#device.queue.writeBuffer(buffer, offset + whole, last);
+  }
+
+  /** @param {GPUBuffer} buffer @param {Bytes} destination @param {() => void} [done] */
+  read(buffer, destination, done) {
+    const length = roundUp(destination.length, 4);
+    const size = roundUp(topOfClass(length), 256);
+    const place = this.#windows.findIndex((window) => window.size === size);
+    const window = place < 0 ? this.createBuffer(size, MAP_READ | COPY_DST) : this.#windows.splice(place, 1)[0];
+    this.encoder.copyBufferToBuffer(buffer, 0, window, 0, length);
+    this.#reads.push({ window, destination, done });
+  }
+
+  submit() {
+    const encoder = this.#encoder;
+    this.#encoder = null;
+    if (encoder) this.watch("run", () => this.#device.queue.submit([encoder.finish()]));
+  }
+
+  /** With nothing to read, it does not wait for the GPU itself. */
+  async finish() {
+    this.submit();
+    const [reads, verdicts] = [this.#reads.splice(0), this.#verdicts.splice(0)];
+    const copies = await Promise.allSettled(reads.map(({ window, destination }) => readWindow(window, destination)));
+    const [action, error] = (await Promise.all(verdicts)).find(([, error]) => error) ?? [];
+    const failed = copies.find((copy) => copy.status === "rejected");
+    if (reads.length) this.release();
+    this.#windows.push(...reads.map(({ window }) => window));
+    if (error || failed) {
+      this.release();
+      await this.#connection.fail(action ?? "read a result", error?.message ?? failed?.reason);
+    }
+    this.#connection.requireAlive();
+    for (const { done } of reads) done?.();
+  }
+
+  release() {
+    for (const window of this.#windows.splice(0)) window.destroy();
+  }
+
+  /** @param {string} action */
+  #judge(action) {
+    const verdict = this.#device.popErrorScope().catch((error) => error);
+    this.#verdicts.push(verdict.then((error) => [action, error]));
+  }
+}

@@ -1,0 +1,109 @@
+// A run's way through a Plan, as far as it follows from symbols. Nothing here touches a device.
+
+import { Sizes } from "./sizes.mjs";
+import { Stage } from "./stage.mjs";
+
+/** @import { Check, Instruction, Plan, Segment } from "./format.mjs" */
+/** @import { Sized } from "./stage.mjs" */
+
+/**
+ * Segments to launch, and then a `stop`: a check that failed, a refusal, an instruction that needs tensors, a loop's
+ * next turn, or null at the end of the Plan.
+ * @typedef {{segments: Sized[], sizes: Sizes, stop: Instruction | null}} Leg
+ */
+/** @typedef {[string, bigint][]} Learned */
+
+const RUN_NUMBER = "<run>";
+
+export class Route {
+  /** @type {Map<Segment, Stage>} */
+  #stages = new Map();
+
+  /** @param {Plan} plan */
+  constructor(plan) {
+    this.plan = plan;
+    this.outputs = new Map(plan.outputs);
+    /** The input that a slot, or a name on the host, holds. */
+    this.fed = new Map(plan.inputs.map(([name, each]) => [each.kind === "held" ? each.name : each.location, name]));
+  }
+
+  /**
+   * Null if the Plan is for other inputs.
+   * @param {Map<string, readonly number[] | null>} shapes @param {number} runNumber
+   */
+  start(shapes, runNumber) {
+    const { inputs, dims } = this.plan;
+    if (inputs.length !== shapes.size) return null;
+    const symbols = new Map([[RUN_NUMBER, BigInt(runNumber)]]);
+    for (const [name, { shape }] of inputs) {
+      const given = shapes.get(name);
+      if (given === undefined || (shape && shape.length !== given?.length)) return null;
+      for (const [axis, dim] of shape?.entries() ?? []) {
+        const [row, size] = [dims[dim], /** @type {number[]} */ (given)[axis]];
+        if (row[0] !== "symbol") {
+          if (Number(row[1]) !== size) return null;
+        } else if (Number(row[2]) <= size && size <= Number(row[3])) symbols.set(row[1], BigInt(size));
+        else return null;
+      }
+    }
+    return new Sizes(dims, symbols);
+  }
+
+  /**
+   * Each leg is answered with what its stop has learned.
+   * @param {Sizes} sizes @returns {Generator<Leg, Leg, Learned>}
+   */
+  *legs(sizes) {
+    /** @type {[Segment, Sizes][]} */
+    const passed = [];
+    const leg = (/** @type {Instruction | null} */ stop) => {
+      return { segments: passed.splice(0).map(([segment, at]) => this.#stage(segment).sized(at)), sizes, stop };
+    };
+    const pending = this.plan.body.toReversed();
+    const enter = (/** @type {Instruction[]} */ block) => {
+      for (const each of block.toReversed()) pending.push(each);
+    };
+    for (let next = pending.pop(); next; next = pending.pop()) {
+      switch (next.kind) {
+        case "segment":
+          passed.push([next, sizes]);
+          break;
+        case "assign":
+          sizes = sizes.extended(next.symbols.map(([name, dim]) => [name, sizes.of(dim)]));
+          break;
+        case "branch":
+          enter(sizes.holds(next.condition) ? next.taken : next.otherwise);
+          break;
+        case "loop":
+          if (!sizes.holds(next.condition)) break;
+          enter([...next.body, next]);
+          yield leg(next);
+          break;
+        case "fetch":
+        case "call":
+          sizes = sizes.extended(yield leg(next));
+          break;
+        default:
+          if (next.kind === "refusal" || !sizes.holds(next.condition)) return { segments: [], sizes, stop: next };
+      }
+    }
+    return leg(null);
+  }
+
+  /** @param {Segment} segment */
+  #stage(segment) {
+    const stage = this.#stages.get(segment) ?? new Stage(segment, this.plan.dims);
+    this.#stages.set(segment, stage);
+    return stage;
+  }
+}
+
+/** @param {Check} check @param {Sizes} sizes */
+export function explain(check, sizes) {
+  return check.message.map((part) => (typeof part === "string" ? part : sizes.of(part))).join("");
+}
+
+/** What runs that failed guards had bound, for the compiler. @param {Sizes[]} refused @returns {Learned} */
+export function valuesLearned(refused) {
+  return [...new Map(refused.flatMap((sizes) => [...sizes.symbols]))].filter(([name]) => name !== RUN_NUMBER);
+}

@@ -1,0 +1,115 @@
+"""The reduced build: the player, and one model that is compiled here."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ostinato._api.model_compiler import examples_needed
+from ostinato._dtypes import Array, DType
+from ostinato._errors import InvalidArgument, Unsupported
+from ostinato._ir.term import postorder
+from ostinato._library.collection import Collection
+from ostinato._library.opening import open_for_target
+from ostinato._library.source import ModelFiles
+from ostinato._model.model import Model, TensorType
+from ostinato._model.subgraphs import subgraphs
+from ostinato._plan.bundle import weight_keys
+from ostinato._plan.cache import Cache
+from ostinato._plan.plan import Example, Plan, Target, steps
+from ostinato._web.format import FORMAT, Json, host_nodes, signature_json, to_bytes
+from ostinato._web.parts import part_json, write_kernels, write_weights
+from ostinato._web.site import Site
+
+# Each provider's kernels, by the features that they need, best first.
+_KERNELS: dict[str, list[list[str]]] = {"webgpu": [[]], "wasm": [["relaxed"], []]}
+_NODES_NAMED = 8
+
+
+def export_reduced(path: Path, site: Site, providers: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Json:
+    """`feeds` are examples, for a model that one Plan does not cover. It returns the manifest."""
+    cache = Cache.of_user()
+    files = ModelFiles(path, {}, cache, None)
+    model = files.read()
+    examples = examples_needed(files, feeds, cache) if feeds else []
+    libraries, declined = {}, {}
+    for provider in providers:
+        try:
+            libraries[provider] = _compiled(files, Target(provider), examples, cache)
+        except Unsupported as error:
+            if provider == "wasm" or "wasm" not in providers:
+                raise
+            declined[provider] = str(error)
+    plans = [plan for library in libraries.values() for plan in library.plans]
+    _require_runnable(plans, files.name)
+    signature = signature_json(next(iter(libraries.values())).signature)
+    document = {"format": FORMAT, "signature": signature, "providers": _parts(libraries, site), "declined": declined}
+    site.write("model.json", to_bytes(document))
+    files.finish_reading()
+    holds = {"providers": list(libraries), "declined": declined}
+    holds |= {"operators": _operators(model), "types": sorted({dtype.name for dtype in _types(model, plans)})}
+    return site.publish(
+        "-".join(["ostinato", *re.findall("[a-z0-9]+", path.stem.lower()), *libraries]), "reduced", holds
+    )
+
+
+def operator_name(domain: str, operator: str) -> str:
+    return f"{domain}.{operator}" if domain else operator
+
+
+def _compiled(files: ModelFiles, target: Target, examples: Sequence[Example], cache: Cache) -> Collection:
+    library = open_for_target(files, target, cache).afresh()
+    for example in examples:
+        library.compile(example, "")
+    return library
+
+
+def _require_runnable(plans: Sequence[Plan], name: str) -> None:
+    if nodes := list(
+        dict.fromkeys(f"{each.operator} node {each.name!r}" for plan in plans for each in host_nodes(plan))
+    ):
+        more = f" and {len(nodes) - _NODES_NAMED} more" * (len(nodes) > _NODES_NAMED)
+        raise Unsupported(
+            f"{name} has nodes that run in Python, which a reduced build lacks: {', '.join(nodes[:_NODES_NAMED])}"
+            f"{more}. Use the full build (--full), which loads the .onnx file."
+        )
+    if not any(plan.complete for plan in plans):
+        raise InvalidArgument(
+            f"{name} does not declare enough of its inputs to be compiled without an example. "
+            "Give one (--shape or --inputs), or use the full build (--full)."
+        )
+
+
+def _parts(libraries: Mapping[str, Collection], site: Site) -> dict[str, Json]:
+    """A weight that providers pack alike is stored once, and none downloads what only another needs."""
+    used = {provider: dict.fromkeys(weight_keys(tuple(each.plans))) for provider, each in libraries.items()}
+    groups: defaultdict[tuple[str, ...], dict[str, Array]] = defaultdict(dict)
+    for key in dict.fromkeys(chain(*used.values())):
+        users = tuple(provider for provider, keys in used.items() if key in keys)
+        groups[users][key] = libraries[users[0]].weight(key)
+    written = {users: write_weights(weights, site.write) for users, weights in groups.items()}
+    return {
+        provider: part_json(
+            library.plans,
+            [write_kernels(library.plans, features, site.write) for features in _KERNELS[provider]],
+            [file for users, group in written.items() if provider in users for file in group],
+        )
+        for provider, library in libraries.items()
+    }
+
+
+def _operators(model: Model) -> list[str]:
+    graphs = postorder([model.graph], lambda graph: chain(*map(subgraphs, graph.nodes)))
+    return sorted({operator_name(node.domain, node.operator) for graph in graphs for node in graph.nodes})
+
+
+def _types(model: Model, plans: Sequence[Plan]) -> Iterator[DType]:
+    """Those of the inputs, the outputs, the weights and what kernels store."""
+    graph = model.graph
+    yield from (each.type.dtype for each in graph.inputs + graph.outputs if isinstance(each.type, TensorType))
+    yield from map(DType.of, graph.weights.values())
+    yield from (result.dtype for plan in plans for step in steps(plan) for result in step.results.values())

@@ -1,0 +1,82 @@
+"""The folder that an export writes: a package, with a manifest of what it holds."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ostinato._errors import Fail, InvalidArgument
+from ostinato._web import bundling
+from ostinato._web.format import FORMAT, Json
+
+MANIFEST = "manifest.json"
+ENTRIES = {"reduced": "ostinato", "full": "ostinato-full"}
+
+
+class Site:
+    """Files gather in a draft, so an export that fails leaves the folder as it was."""
+
+    def __init__(self, folder: Path, draft: Path, replaces: bool) -> None:
+        self._folder, self._draft, self._replaces = folder, draft, replaces
+        self.sizes: dict[str, int] = {}
+
+    def write(self, name: str, data: bytes) -> None:
+        self.sizes[name] = (self._draft / name).write_bytes(data)
+
+    def publish(self, name: str, kind: str, holds: Json, fingerprint: str = "") -> Json:
+        """Adds the player, and moves everything into place. `holds` goes into the manifest, which is returned."""
+        entry = ENTRIES[kind]
+        self.write(f"{entry}.mjs", bundling.player(name, kind, holds["providers"], list(self.sizes), fingerprint))
+        self.write(f"{entry}.d.mts", bundling.declarations(kind))
+        exports = {".": {"types": f"./{entry}.d.mts", "default": f"./{entry}.mjs"}, "./*": "./*"}
+        package = {"name": name, "version": "0.0.0", "private": True, "type": "module", "exports": exports}
+        self.write("package.json", _indented(package))
+        manifest = {"name": name, "build": kind, "format": FORMAT, "entry": f"{entry}.mjs", **holds}
+        manifest["files"] = dict(self.sizes)
+        self.write(MANIFEST, _indented(manifest))
+        self._move()
+        return manifest
+
+    def _move(self) -> None:
+        earlier = _earlier_files(self._folder)
+        for name in self.sizes:
+            path = self._folder / name
+            if path.is_dir() or (os.path.lexists(path) and name not in earlier and not self._replaces):
+                raise Fail(f"{path} exists already, and no export wrote it. Choose another folder, or use --force.")
+        for name in self.sizes:
+            os.replace(self._draft / name, self._folder / name)
+        for name in earlier - self.sizes.keys():
+            (self._folder / name).unlink()
+
+
+@contextmanager
+def writing(folder: Path, replaces: bool) -> Iterator[Site]:
+    """An earlier export in the folder is replaced. Other files stay, unless they are in the way and it `replaces`."""
+    if folder.exists() and not folder.is_dir():
+        raise InvalidArgument(f"{folder} is a file. Name a folder for the build.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
+    try:
+        yield Site(folder, draft, replaces)
+    finally:
+        shutil.rmtree(draft)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["build"] in ENTRIES:
+            return {MANIFEST, *manifest["files"]} & {path.name for path in folder.iterdir() if not path.is_dir()}
+    return set()
+
+
+def _indented(document: Json) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
