@@ -8,8 +8,9 @@ from ostinato._model.reader import read_model
 from ostinato._plan.plan import Example, Shared, Target, steps
 from tests.support import assert_close, build, normal, reference, session
 
-HEADER = """g (T[B, L, 96] x, float[B, 1, L, S] mask, T[B, 1, L, 16] cos, T[B, 1, L, 16] sin, int32[B] last, int32 total,
-        T[B, 2, P, 16] past_k, T[B, 2, P, 16] past_v) => (T[B, L, 96] y, T[B, 2, S, 16] all_k, T[B, 2, S, 16] all_v)"""
+HEADER = """g (T[B, L, 96] x, float[B, 1, L, S] mask, T[B, 1, L, 16] cos, T[B, 1, L, 16] sin,
+    int32[B] last, int32 total, T[B, 2, P, 16] past_k, T[B, 2, P, 16] past_v)
+    => (T[B, L, 96] y, T[B, 2, S, 16] all_k, T[B, 2, S, 16] all_v)"""
 PROJECTED = "{0}0 = MatMul(x, w{0})  {0}1 = Reshape({0}0, heads)  {0}2 = Transpose<perm = [0, 2, 1, 3]>({0}1) "
 ROTATED = """{0}a, {0}b = Split<axis = 3, num_outputs = 2>({0}2)  {0}n = Neg({0}b)  {0}r = Concat<axis = 3>({0}n, {0}a)
     {0}c = Mul({0}2, cos)  {0}s = Mul({0}r, sin)  {0}3 = Add({0}c, {0}s) """
