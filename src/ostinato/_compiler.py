@@ -16,6 +16,7 @@ from ostinato._ops.lowering import Lowered, lower_model
 from ostinato._passes.blocks import Blocks
 from ostinato._passes.layout import Place, Placement
 from ostinato._plan.plan import (
+    FLOAT16,
     Block,
     Check,
     Example,
@@ -41,7 +42,7 @@ def compile_model(
     with _lock:
         lowered = lower_model(model, example)
         graph = lowered.graph
-        blocks = Blocks(generator_for(target), weights)
+        blocks = Blocks(generator_for(target), weights, narrows=FLOAT16 in target.features)
         shared = example.shared if example else {}
         arguments = dict(zip(lowered.inputs, map(blocks.buffers.place_for, graph.parameters)))
         own = {value: blocks.buffers.place_for(value) for value in graph.results}

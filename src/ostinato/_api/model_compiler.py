@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ostinato._api.options import SessionOptions
-from ostinato._api.providers import PROVIDERS, open_provider
-from ostinato._api.targets import targets_for
+from ostinato._api.providers import PROVIDERS, Request, open_provider
+from ostinato._api.targets import requests_to_tune, targets_for
 from ostinato._errors import Fail, InvalidArgument
+from ostinato._library.collection import Collection
 from ostinato._library.engine_writer import Engine, Recipe, build_engine, container_path
 from ostinato._library.opening import open_for_target
 from ostinato._library.source import ModelFiles
@@ -34,6 +35,7 @@ class ModelCompiler:
     A target is written `cuda:sm_90`, `webgpu` or `cpu:avx2`, and its hardware need not be here. `examples` are feeds
     that the engine must serve, for a model that one Plan does not cover. With `keep_source`, it compiles for any others
     when it meets them. An existing file is replaced only if `flags` is set to leave out ERROR_IF_OUTPUT_FILE_EXISTS.
+    With the provider option `tune`, kernels are timed on the examples, and that does take the hardware.
 
     The whole model becomes the engine, so onnxruntime's arguments about what is left over have no effect.
     """
@@ -66,6 +68,7 @@ class ModelCompiler:
         self._replaces = not flags & OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS
         self._providers = {target: PROVIDERS[target.device] for target in targets_for(targets, sess_options._providers)}
         self._feeds = list(examples)
+        self._tuning = requests_to_tune(list(self._providers), sess_options._providers) if self._feeds else []
         self._keeps_source = keep_source
 
     def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
@@ -108,8 +111,11 @@ class ModelCompiler:
         folder = self._options._entries.get("session.model_external_initializers_file_folder_path")
         files = ModelFiles(self._source, self._options._dimensions, cache, Path(folder) if folder else None)
         examples = examples_needed(files, self._feeds, cache) if self._feeds else []
+        tuned = [_rehearsed(files, self._feeds, request, cache) for request in self._tuning]
+        verdicts = {library.target: library.verdicts for library in tuned}
         kept = filter(None, map(str.strip, self._options._entries.get("ostinato.kept_tensors", "").split(",")))
-        return build_engine(files, self._providers, Recipe(examples, tuple(kept), self._keeps_source), cache)
+        recipe = Recipe(examples, tuple(kept), self._keeps_source, verdicts)
+        return build_engine(files, self._providers, recipe, cache)
 
 
 def write_context(source: Path | bytes, options: SessionOptions, provider: str, settings: dict[str, str]) -> None:
@@ -124,9 +130,14 @@ def write_context(source: Path | bytes, options: SessionOptions, provider: str, 
 
 def examples_needed(files: ModelFiles, feeds: Sequence[Mapping[str, Any]], cache: Cache) -> list[Example]:
     """A guard may depend on a computed value, so the feeds are run, on the CPU. Guards are alike on every target."""
-    device = open_provider([(PROVIDERS["cpu"], {})], 0).device
+    return list(filter(None, _rehearsed(files, feeds, (PROVIDERS["cpu"], {}), cache).examples))
+
+
+def _rehearsed(files: ModelFiles, feeds: Sequence[Mapping[str, Any]], request: Request, cache: Cache) -> Collection:
+    """The model's library, once it has run the feeds with a provider."""
+    device = open_provider([request], 0).device
     library = open_for_target(files, device.description.target, cache).afresh()
     runtime = Runtime(library, device, 1)
     for feed in feeds:
         Run(runtime, -1, None).execute(feed, [output.name for output in library.signature.outputs])
-    return list(filter(None, library.examples))
+    return library

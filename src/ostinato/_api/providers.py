@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from ostinato._api.options import as_text
-from ostinato._devices.device import Description, Device, Unavailable
-from ostinato._errors import InvalidArgument
+from ostinato._devices.device import Description, Device, Unavailable, switch
 
 Request: TypeAlias = tuple[str, dict[str, str]]
 
@@ -24,7 +23,6 @@ DEVICES = {provider: device for device, provider in PROVIDERS.items()} | {
 }
 
 _CAPTURE_SWITCHES = ("enable_graph_capture", "enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture")
-_SWITCH_VALUES = {"1": True, "true": True, "0": False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -107,11 +105,5 @@ def _is_real(device: str) -> bool:
 
 
 def _open(device: str, options: dict[str, str], threads: int) -> Provider:
-    switches = [_switch(key, options[key]) for key in _CAPTURE_SWITCHES if key in options]
+    switches = [switch(options, key, default=True) for key in _CAPTURE_SWITCHES]
     return Provider(PROVIDERS[device], options, package(device).open_device(options, threads), all(switches))
-
-
-def _switch(key: str, value: str) -> bool:
-    if value.lower() not in _SWITCH_VALUES:
-        raise InvalidArgument(f'the provider option {key} is {value!r}, but it takes "0" or "1".')
-    return _SWITCH_VALUES[value.lower()]

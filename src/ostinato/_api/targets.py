@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ostinato._api.providers import DEVICES, PROVIDERS, Request, open_provider, package
 from ostinato._devices.device import Unavailable
 from ostinato._errors import InvalidArgument
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import TUNED, Target
 
 _FORMS = "cuda:sm_90, webgpu or cpu:avx2"
 
@@ -17,13 +17,31 @@ def targets_for(names: Sequence[str], requests: Sequence[Request]) -> list[Targe
     for provider, _ in requests:
         if provider not in DEVICES:
             raise InvalidArgument(f"there is no provider {provider!r}. They are {', '.join(PROVIDERS.values())}.")
-    options = {DEVICES[provider]: settings for provider, settings in reversed(requests)}
+    options = _options(requests)
     if names:
         return list(dict.fromkeys(_named(name, options) for name in names))
     if requests:
         device = DEVICES[requests[0][0]]
         return [_present(device, options[device])]
     return [open_provider([], 0).device.description.target]
+
+
+def requests_to_tune(targets: Sequence[Target], requests: Sequence[Request]) -> list[Request]:
+    """The provider that times each tuned target's kernels."""
+    options = _options(requests)
+    tuned = [target for target in targets if TUNED in target.features]
+    for target in tuned:
+        try:
+            present = package(target.device).open_device(options[target.device], 0).description.target
+        except Unavailable as error:
+            raise InvalidArgument(f"cannot tune for {target}: {str(error).rstrip('.')}. Leave out tune.") from None
+        if present != target:
+            raise InvalidArgument(f"cannot tune for {target} on this machine's {present}. Leave out tune.")
+    return [(PROVIDERS[target.device], options[target.device]) for target in tuned]
+
+
+def _options(requests: Sequence[Request]) -> dict[str, dict[str, str]]:
+    return {DEVICES[provider]: settings for provider, settings in reversed(requests)}
 
 
 def _named(name: str, options: dict[str, dict[str, str]]) -> Target:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ostinato._dtypes import Array
 from ostinato._ir.dim import Dim
-from ostinato._ir.kernel import Kernel
+from ostinato._ir.kernel import BlockProduct, Contraction, Kernel
 from ostinato._plan.plan import Program, Target, Variant
 
 
@@ -49,6 +49,14 @@ class Generator(Protocol):
 
     def implement(self, kernel: Kernel, name: str) -> Implementation:
         """`name` is an identifier of lower-case ASCII letters, digits and underscores, after what the kernel fuses."""
+
+
+@runtime_checkable
+class Feeder(Protocol):
+    """A generator that implements the `Fed` form."""
+
+    def fed_rows(self, product: Contraction | BlockProduct) -> int:
+        """The most rows for which a product had better compute its own left operand. It may be 0."""
 
 
 def generator_for(target: Target) -> Generator:

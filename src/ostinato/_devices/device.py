@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ostinato._dtypes import Array
+from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import Program, Slot, Target
 
 Memory = TypeVar("Memory")
@@ -26,6 +27,14 @@ Record = TypeVar("Record")
 
 class Unavailable(Exception):
     """The device's package, driver or hardware is missing. The message says which."""
+
+
+def switch(options: Mapping[str, str], key: str, default: bool = False) -> bool:
+    """A provider's option that is on or off."""
+    value = options.get(key, str(default))
+    if value.lower() not in ("0", "1", "false", "true"):
+        raise InvalidArgument(f'the provider option {key} is {value!r}, but it takes "0" or "1".')
+    return value.lower() in ("1", "true")
 
 
 @dataclass(frozen=True)

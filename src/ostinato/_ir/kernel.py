@@ -199,6 +199,19 @@ class BlockProduct(Kernel):
         return Rowwise(stores, (*self.rows, self.column), (self.depth,), False)
 
 
+class Fed(Kernel):
+    """A product that, with at most `most_rows` rows, computes its left operand instead of reading it.
+
+    `left` is the operand before it is narrowed to its buffer's type. It uses the product's rows and its one axis of
+    depth, over which any Fold in it runs. The stores are the product's and then, if others read the operand too, one
+    of `left`, which is made only where it was computed. A generator meets this form only if it asks for it.
+    """
+
+    product: Contraction | BlockProduct
+    left: Expr
+    most_rows: int
+
+
 class Attention(Kernel):
     """`softmax(score(query @ key)) @ value`, without storing the scores.
 

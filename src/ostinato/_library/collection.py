@@ -15,6 +15,7 @@ from ostinato._library.gauge import gauge_model
 from ostinato._library.library import Signature
 from ostinato._library.shelf import Shelf
 from ostinato._library.source import Source
+from ostinato._library.verdicts import Verdicts
 from ostinato._locks import new_lock
 from ostinato._model.subgraphs import subgraphs
 from ostinato._plan.bundle import Bundle
@@ -39,6 +40,7 @@ class Collection:
     examples: list[Example | None] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
+        self.verdicts = Verdicts(self.target, self.cache)
         self._lock = new_lock()
 
     @property

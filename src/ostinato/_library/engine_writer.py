@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ostinato._errors import Fail, InvalidArgument, Unsupported
@@ -17,6 +17,7 @@ from ostinato._library.library import Signature
 from ostinato._library.opening import open_for_target
 from ostinato._library.signature import signature_to_blob
 from ostinato._library.source import ModelFiles
+from ostinato._library.verdicts import Verdicts
 from ostinato._plan.atomic import write_atomically
 from ostinato._plan.bundle import Bundle, programs, under, weight_keys
 from ostinato._plan.cache import Cache
@@ -65,11 +66,15 @@ class Engine:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`kept` names values that the Plans must store, so that a profile can read them."""
+    """`kept` names values that the Plans must store, so that a profile can read them.
+
+    A target that was tuned for this engine has its `verdicts`. Any other takes those in the cache.
+    """
 
     examples: Sequence[Example] = ()
     kept: tuple[str, ...] = ()
     keeps_source: bool = False
+    verdicts: Mapping[Target, Verdicts] = field(default_factory=dict)
 
 
 def build_engine(files: ModelFiles, providers: Mapping[Target, str], recipe: Recipe, cache: Cache) -> Engine:
@@ -77,7 +82,8 @@ def build_engine(files: ModelFiles, providers: Mapping[Target, str], recipe: Rec
     signature = libraries[0].signature
     blobs = {"signature": signature_to_blob(signature), "targets": to_json(encode(tuple(providers)))}
     for library in libraries:
-        blobs |= under(str(library.target), _built(library).blobs())
+        verdicts = recipe.verdicts.get(library.target, library.verdicts)
+        blobs |= under(str(library.target), _built(library, verdicts).blobs())
     container = pack({**blobs, **under("source", files.blobs() if recipe.keeps_source else {})})
     files.finish_reading()
     return Engine(signature, providers, container, files.file.path.name if files.file else "")
@@ -107,13 +113,14 @@ def _compiled(files: ModelFiles, target: Target, recipe: Recipe, cache: Cache) -
     return library
 
 
-def _built(library: Collection) -> Bundle:
+def _built(library: Collection, verdicts: Verdicts) -> Bundle:
     """With every variant's binary, the gauges that a profile could ask for, and only the weights that are used."""
     for dtype in dict.fromkeys(each.dtype for plan in library.plans for each in _named_tensors(plan)):
         with suppress(Unsupported):
             for reduction in REDUCTIONS:
                 library.gauge(dtype, reduction)
-    bundle = library.bundle
+    gauges = {name: verdicts.applied(plan) for name, plan in library.bundle.gauges.items()}
+    bundle = replace(library.bundle, plans=list(map(verdicts.applied, library.plans)), gauges=gauges)
     library.binaries(programs(bundle.every_plan))
     return replace(bundle, weights={key: bundle.weights[key] for key in weight_keys(bundle.every_plan)})
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ostinato._dtypes import Array, DType
+from ostinato._library.verdicts import Verdicts
 from ostinato._model.model import Declaration
 from ostinato._plan.plan import Example, Plan, Program
 
@@ -40,6 +41,9 @@ class Library(Protocol):
     @property
     def compiles(self) -> int:
         """How many of the Plans were compiled since this library was opened."""
+
+    @property
+    def verdicts(self) -> Verdicts: ...
 
     def weight(self, key: str) -> Array:
         """A weight's bytes, as uint8, aligned to 64."""

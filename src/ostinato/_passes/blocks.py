@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, MutableMapping, Sequence
 
-from ostinato._codegen.generator import Generator
+from ostinato._codegen.generator import Feeder, Generator
 from ostinato._dtypes import Array
 from ostinato._ir import graph as calls
 from ostinato._ir.constraints import Condition
@@ -13,9 +13,11 @@ from ostinato._ir.dim import Shape, Symbol, always, at_most, product, same
 from ostinato._ir.graph import Graph, Provenance
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._passes.chaining import chain_pointwise
+from ostinato._passes.feeding import feed_products
 from ostinato._passes.layout import Buffers, Place, Placement, dense_offset, row_major
 from ostinato._passes.memory import Role
 from ostinato._passes.merging import merge_contractions
+from ostinato._passes.narrowing import narrow_operands
 from ostinato._passes.rules import simplify
 from ostinato._passes.segments import Segments
 from ostinato._passes.staging import FetchTask, Stage, stage
@@ -39,10 +41,10 @@ _NO_NODE = Origin("", "Identity")
 
 
 class Blocks:
-    """Builds the blocks of one Plan."""
+    """Builds the blocks of one Plan. If it `narrows`, products take their float32 operands as float16."""
 
-    def __init__(self, generator: Generator, weights: MutableMapping[str, Array]) -> None:
-        self.generator = generator
+    def __init__(self, generator: Generator, weights: MutableMapping[str, Array], narrows: bool) -> None:
+        self.generator, self.narrows = generator, narrows
         self.buffers = Buffers()
         self.segments = Segments(generator, self.buffers, weights)
 
@@ -110,6 +112,10 @@ class Blocks:
         if self.generator.merges_contractions:
             work = merge_contractions(work, self.buffers, self.generator.max_buffers)
         work = chain_pointwise(work, self.segments.slots.owners, self.generator.max_buffers)
+        if self.narrows:
+            work = narrow_operands(work, self.segments.slots.owners, self.buffers)
+        if isinstance(self.generator, Feeder):
+            work = feed_products(work, self.segments.slots.owners, self.generator.fed_rows)
         return (self.segments.build(work),) if work else ()
 
     def _host_call(self, task: CallTask) -> HostCall:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ostinato._ir import oracle
+from ostinato._ir.dim import Dim
 from ostinato._ir.graph import Branch, Call, Graph, HostCall, Provenance
 from ostinato._ir.index import at, axes_of, loops, ravel, symbols
 from ostinato._ir.kernel import Axes, Buffer, Fold, Kernel, Pointwise, Read, Rowwise, Store
@@ -39,11 +40,15 @@ _FOLDING_GROWTH = 1 << 24
 
 @dataclass(frozen=True)
 class KernelTask:
-    """`results` are the named values that it finishes storing, with their buffers."""
+    """`results` are the named values that it finishes storing, with their buffers.
+
+    It is not launched where the size in `idle` is at most the number there.
+    """
 
     kernel: Kernel
     provenance: Provenance
     results: Mapping[str, tuple[Tensor, Buffer]] = field(default_factory=dict)
+    idle: tuple[Dim, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ from ostinato._ir.dim import Dim, Shape, Symbol
 # A slot of the arena by its number, or an array of the weight store by its key.
 Location: TypeAlias = int | str
 
+# Features of a target: its steps come with rival variants, and its products take float32 operands as float16.
+TUNED, FLOAT16 = "tuned", "fp16"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -51,6 +54,8 @@ class Variant:
     Binding takes the upper bound of each Dim over a class of sizes. It picks the first variant whose `limits`,
     pairs of a Dim and the most that it may be, all hold, and launches it on the upper bound of `grid`. The kernel
     finds its true extent from the sizes, and blocks past it do nothing. A grid with a 0 in it is not launched.
+
+    Variants with equal limits are rivals: any of them is right, and a runtime may time them to take the fastest.
     """
 
     program: Program

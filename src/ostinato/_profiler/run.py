@@ -78,7 +78,7 @@ class ProfiledRun(Run):
         if self._reductions:
             rig = gauges_of(self._runtime).rig(self._start.route.plan, leg, sized, self._reductions)
         key = "twin", binding, arena.loan, *[(each.tap.reduction, each.tap.binding) for each in rig]
-        twin = arena.bound.get(key) or arena.bound.remember(key, make_twin(arena, binding, [each.tap for each in rig]))
+        twin = arena.bound.get(key) or arena.bound.remember(key, make_twin(arena, sized, [each.tap for each in rig]))
         assert isinstance(twin, Twin)
         if twin in self._unread:
             # A loop has come round, and would overwrite stamps that are still to be read.

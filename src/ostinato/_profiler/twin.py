@@ -10,7 +10,7 @@ from ostinato._devices.device import Launch, Work
 from ostinato._plan.plan import Location, Plan, Slot, Stored
 from ostinato._profiler.entries import Reduction
 from ostinato._runtime.arena import Arena, Bound, Port
-from ostinato._runtime.sizing import Binding
+from ostinato._runtime.sizing import Binding, Sized
 
 
 class Tap(NamedTuple):
@@ -31,8 +31,8 @@ class Twin(Bound):
     taps: Sequence[tuple[Port, object]]
 
 
-def make_twin(arena: Arena, binding: Binding, taps: Sequence[Tap]) -> Twin:
-    bound = arena.bind(binding)
+def make_twin(arena: Arena, sized: Sized, taps: Sequence[Tap]) -> Twin:
+    binding, bound = sized.binding, arena.bind(sized)
     launches: list[Launch[Any, Any]] = []
     kernels: list[int] = []
     ends: list[tuple[Port, object]] = []

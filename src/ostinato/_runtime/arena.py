@@ -20,7 +20,8 @@ from ostinato._runtime.records import Records
 from ostinato._runtime.resident import Resident
 from ostinato._runtime.route import Route
 from ostinato._runtime.sharing import Loan
-from ostinato._runtime.sizing import Binding, Sized, Stage
+from ostinato._runtime.sizing import Sized, Stage
+from ostinato._runtime.tuning import tuned
 
 _BINDINGS_REMEMBERED = 512
 _MOST_IN_FLIGHT = 512
@@ -103,9 +104,18 @@ class Arena:
             self.in_flight += source, destination
             self.queue.copy(source, destination, nbytes)
 
-    def bind(self, binding: Binding) -> Bound:
-        key = binding, self.loan
-        return self.bound.get(key) or self.bound.remember(key, self._bind(binding))
+    def clone(self, slot: int) -> object:
+        """New memory with a slot's contents."""
+        source, nbytes = self.memory(slot), self._capacities[slot]
+        if self.loan and self._slots[slot].role == "shared":
+            nbytes = self.loan.nbytes[self._fed[slot]]
+        clone = self.resident.device.allocate(nbytes, self._slots[slot])
+        self.copy(source, clone, nbytes)
+        return clone
+
+    def bind(self, sized: Sized) -> Bound:
+        key = sized.binding, self.loan
+        return self.bound.get(key) or self.bound.remember(key, self._bind(sized))
 
     def forget(self, unwanted: Callable[[Bound], bool]) -> None:
         """Drops bound segments, and their records."""
@@ -153,15 +163,17 @@ class Arena:
             self.queue.finish()
         self.forget(lambda _: True)
 
-    def _bind(self, binding: Binding) -> Bound:
+    def _bind(self, sized: Sized) -> Bound:
+        binding = sized.binding
         if self.loan:
             self.loan.borrowers.add(weakref.ref(self))
-        kernels = self.resident.kernels([choice.program for choice in binding.choices])
         for slot, nbytes in binding.needs.items():
             self.reserve(slot, nbytes)
+        choices = tuned(self, sized)
+        kernels = self.resident.kernels([choice.program for choice in choices])
         launches = [
             Launch(kernel, choice.grid, tuple(map(self.memory, choice.step.buffers)), choice.after)
-            for kernel, choice in zip(kernels, binding.choices)
+            for kernel, choice in zip(kernels, choices)
         ]
         if (port := self._ports.get(binding.stage)) is None:
             port = self._ports[binding.stage] = Port(binding.stage.segment, self.resident)

@@ -102,7 +102,7 @@ class Run:
 
     def _launch(self, leg: Leg, sized: Sized) -> None:
         arena = self._arena
-        bound = arena.bind(sized.binding)
+        bound = arena.bind(sized)
         arena.set_sizes(bound.port, sized)
         arena.launch(bound, self._graph_id)
 

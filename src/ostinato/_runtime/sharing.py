@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ class Loan:
 
     def __init__(self, tensors: Mapping[str, DeviceTensor], outputs: Mapping[str, str]) -> None:
         self.memories = {name: tensor.memory for name, tensor in tensors.items()}
+        self.nbytes = {name: math.prod(tensor.room) * tensor.dtype.itemsize for name, tensor in tensors.items()}
         self.shared: dict[str, Shared] = {}
         groups: dict[int, int] = {}
         for name, tensor in tensors.items():

@@ -12,6 +12,7 @@ from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._ir.dim import MAX_SIZE, Dim, Range, Symbol, bounds
 from ostinato._ir.term import find
+from ostinato._library.verdicts import Field
 from ostinato._plan.plan import Program, Segment, Step
 from ostinato._runtime.formula import Values, formula
 from ostinato._runtime.memo import Memo
@@ -33,12 +34,20 @@ def size_class(size: int) -> Range:
 
 @dataclass(frozen=True)
 class Choice:
-    """How a step is launched. `after` numbers other choices of its binding."""
+    """How a step is launched. `after` numbers other choices of its binding.
+
+    Where there are several ways to choose from, `rivals` has them all, starting with this one.
+    """
 
     step: Step
     program: Program
     grid: tuple[int, ...]
     after: tuple[int, ...]
+    rivals: tuple[Choice, ...] = ()
+
+    @property
+    def field(self) -> Field:
+        return tuple(rival.program.key for rival in self.rivals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +129,9 @@ def _choose(steps: tuple[Step, ...], most: Callable[[Dim], int]) -> tuple[Choice
         after = tuple(sorted({number for earlier in step.after for number in stand_ins[earlier]}))
         if all(size > 0 for size in grid):
             stand_ins.append((len(choices),))
-            choices.append(Choice(step, variant.program, grid, after))
+            equals = [each for each in step.variants if each.limits == variant.limits]
+            rivals = (Choice(step, each.program, tuple(map(most, each.grid)), after) for each in equals)
+            choices.append(Choice(step, variant.program, grid, after, tuple(rivals) if len(equals) > 1 else ()))
         else:
             stand_ins.append(after)
     return tuple(choices)

@@ -20,6 +20,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ostinato._devices.device import Description
+from ostinato._plan.plan import TUNED
 
 _builder = interpreter.interpreter_builder
 _REDUCTIONS = {"add": np.add, "multiply": np.multiply, "lesser": np.minimum, "greater": np.maximum}
@@ -42,7 +43,7 @@ class InterpreterDevice:
         self.description = Description("Triton's interpreter", target, emulated=True)
 
     def can_run(self, target):
-        return target == self.description.target
+        return set(target.features) <= {*self.description.target.features, TUNED}
 
     def allocate(self, nbytes, slot):
         return Memory(np.zeros(nbytes, np.uint8))

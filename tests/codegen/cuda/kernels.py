@@ -7,6 +7,8 @@ from ostinato._ir.index import extents, ravel, volume
 from ostinato._ir.kernel import Attention, Buffer, Contraction, Fold, Pointwise, Read, Rowwise, Serial, Size, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, scalar, within
+from ostinato._ir.term import substitute
+from tests.codegen.kernels import block_product
 
 n = Size(0, Symbol("n"))
 FLOAT, HALF = DType.float32, DType.float16
@@ -150,12 +152,12 @@ def scan():
     return Serial((Store(result, i * n + step, value),), (i,), (step,))
 
 
-def attention(dtype, queries=n, keys=n, depth=24, drops_nan=False):
+def attention(dtype, queries=n, keys=n, depth=24, drops_nan=False, reach=9):
     """Causal, and the first query sees no key at all."""
     make, h = Buffers(), Axis(2, "h")
     q, k, d, w = Axis(queries, "q"), Axis(keys, "k"), Axis(depth, "d"), Axis(40, "w")
     reads = make.dense(dtype, q, h, d), make.dense(dtype, k, h, d), make.dense(dtype, k, h, w)
-    score = within([less_than(k, 9 * q)], Accumulator(FLOAT) * 0.2 + make.dense(dtype, k), -float("inf"))
+    score = within([less_than(k, reach * q)], Accumulator(FLOAT) * 0.2 + make.dense(dtype, k), -float("inf"))
     store = make.store(Accumulator(FLOAT), q, h, w, dtype=dtype)
     return Attention((store,), (h,), q, k, d, w, *reads, score, drops_nan)
 
@@ -175,6 +177,10 @@ KERNELS = {
     "byte_product": (product(DType.uint8, DType.int8, depth=700), [5]),
     "int64_product": (product(DType.int64, DType.int64, depth=30), [3]),
     "free_product": (product(HALF, HALF, rows=3, columns=n + 1, depth=n, batch=2, constant=False), [0, 1, 150]),
+    "one_row": (product(HALF, HALF, rows=1, depth=570, batch=2), [0]),
+    "one_row_of_bytes": (product(DType.uint8, DType.int8, rows=1, depth=70), [0]),
+    "block_product": (block_product(FLOAT, 70, 96, 32), [0, 2, 19]),
+    "block_product_of_one_row": (substitute(block_product(HALF, 21, 384, 16, has_zeros=True), {n: 1}), [0]),
     "merged_products": (merged_products(), [20]),
     "normalisation": (normalisation(n, 100), [0, 1, 7]),
     "long_normalisation": (normalisation(2, n), [0, 1, 200, 9000]),
@@ -182,6 +188,7 @@ KERNELS = {
     "scan": (scan(), [0, 1, 9]),
     "attention": (attention(HALF, drops_nan=True), [0, 1, 20, 150]),
     "float32_attention": (attention(FLOAT, queries=5), [0, 1, 70]),
-    "deep_attention": (attention(DType.bfloat16, queries=3, depth=256), [40]),
+    "one_query": (attention(HALF, queries=2, drops_nan=True, reach=600), [0, 1, 90, 700]),
+    "deep_attention": (attention(DType.bfloat16, queries=5, depth=256), [40]),
 }
 OPERATOR_TYPES = [FLOAT, DType.float64, DType.int32, DType.uint32, DType.int64, DType.uint64, DType.bool]

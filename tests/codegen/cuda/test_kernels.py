@@ -61,13 +61,14 @@ def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
     [
         Tile(16, 16, 32, 4, 3),
         Tile(64, 32, 32, 4, 1),
+        Tile(64, 32, 32, 4, 3, prefetch=True),
         Tile(32, 16, 32, 4, 3, splits=3),
         Tile(16, 16, 128, 4, 1, 3, sliced=True),
     ],
     ids=str,
 )
 def test_any_tile_gives_the_same_answer(device, monkeypatch, tile):
-    monkeypatch.setattr(tiles, "choose", lambda problem, chip: tile)
+    monkeypatch.setattr(tiles, "choose", lambda problem, chip: [tile])
     check(device, kernels.product(HALF, HALF, rows=37, depth=370, batch=2))
     check(device, kernels.product(DType.uint8, DType.uint8, rows=5, depth=380))
 

@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
+from ostinato import InferenceSession, ModelCompiler, SessionOptions
 from ostinato._codegen.cuda import build as building
+from ostinato._codegen.cuda.chip import Chip
 from ostinato._devices import cuda as package
+from ostinato._plan.bundle import programs
+from ostinato._runtime import tuning
 from tests.support import CUDA, agree, assert_close, build, graph_id, normal, reference, session
 
 
@@ -70,6 +74,87 @@ def test_convolutions_with_and_without_tf32(provider):
     agree(convolutional(), *feeds, provider=provider, tolerance=1e-5)
     ours = session(convolutional(), provider, use_tf32="1")
     assert_close(ours.run(None, feeds[1]), reference(convolutional()).run(None, feeds[1]), 1e-3)
+
+
+def launched(ours, feed):
+    """The names of the kernels that a run launches."""
+    _, (start,) = ours._runtime.admit(feed, None)
+    (sized,) = start.route.after(start.origin, ()).segments
+    return [choice.step.name for choice in sized.binding.choices]
+
+
+def test_a_product_of_few_rows_computes_its_own_left_operand(provider):
+    """The first normalisation is wanted again, and the second is not."""
+    model = build(
+        """g (float[N, 192] x) => (float[N, 32] y) {
+            a = LayerNormalization(x, gain) b = MatMul(a, square) c = Relu(b) d = Add(c, a)
+            e = RMSNormalization(d, gain) y = MatMul(e, narrow) }""",
+        opset=23,
+        gain=normal(192),
+        square=normal(192, 192) / 14,
+        narrow=normal(192, 32),
+    )
+    feeds = [{"x": normal(rows, 192)} for rows in (1, 3, 17)]
+    agree(model, *feeds, provider=provider, tolerance=1e-5)
+    ours = session(model, provider, use_tf32="1")
+    assert [len(launched(ours, feed)) for feed in feeds] == [2, 2, 4]
+    assert_close(ours.run(None, feeds[1]), reference(model).run(None, feeds[1]), 3e-3)
+
+
+@pytest.mark.parametrize("option", ["use_fp16", "trt_fp16_enable"])
+def test_a_float32_model_runs_in_float16_on_request(provider, option):
+    model, feed = encoder(np.float32), tokens(1, 20)
+    (got,), (expected,) = session(model, provider, **{option: "1"}).run(None, feed), reference(model).run(None, feed)
+    assert got.dtype == np.float32 and 1e-5 < np.abs(got - expected).max() < 1e-2
+
+
+def test_weights_that_float16_cannot_hold_stay_float32(provider):
+    model = build(
+        "g (float[N, 32] x) => (float[N, 32] y) { a = MatMul(x, small) y = MatMul(a, large) }",
+        small=normal(32, 32),
+        large=normal(32, 32) * 1e6,
+    )
+    feed = {"x": normal(20, 32)}
+    assert_close(session(model, provider, use_fp16="1").run(None, feed), reference(model).run(None, feed), 1e-5)
+
+
+@pytest.fixture
+def few_contenders(monkeypatch):
+    monkeypatch.setattr(Chip, "contenders", property(lambda chip: 2 if chip.tuned else 1))
+
+
+@pytest.fixture
+def contests(monkeypatch):
+    """The winners of each contest that is held."""
+    held, hold = [], tuning._Contest.hold
+    monkeypatch.setattr(tuning._Contest, "hold", lambda *arguments: held.append(hold(*arguments)) or held[-1])
+    return held
+
+
+def test_tuning_is_done_once_and_kept_in_the_cache_and_in_engines(provider, few_contenders, contests, tmp_path):
+    model = build("g (float[N, 40] x) => (float[N, 24] y) { a = MatMul(x, w) y = Softmax(a) }", w=normal(40, 24) / 8)
+    feed, options = {"x": normal(3, 40)}, SessionOptions()
+    (first,) = session(model, provider, tune="1").run(None, feed)
+    assert_close([first], reference(model).run(None, feed), 1e-5)
+    options.add_provider(provider, {"tune": "1", "use_tf32": "0"})
+    engine = ModelCompiler(options, model, examples=[feed]).compile_to_bytes()
+    loaded = InferenceSession(engine, providers=[(provider, {"use_tf32": "0"})])
+    for later in (session(model, provider, tune="1"), loaded):
+        np.testing.assert_array_equal(later.run(None, feed)[0], first)
+    assert len(contests) == 1
+    kept = {each.key for each in programs(loaded._runtime.library.plans)}
+    assert all(kept & set(field) >= {field[place]} for field, place in contests[0].items())
+
+
+def test_tuning_leaves_a_tensor_that_is_updated_in_place_to_the_run(provider, few_contenders, contests):
+    ours = session(
+        build("g (float[300] x) => (float[300] y) { y = Add(x, one) }", one=np.float32(1)), provider, tune="1"
+    )
+    state, binding = ours.create_growable_ortvalue(np.zeros(300, np.float32), 0, 300), ours.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    ours.run_with_iobinding(binding)
+    assert contests and (state.numpy() == 1).all()
 
 
 def test_dependent_launch_changes_no_bit(cuda):

@@ -1,4 +1,4 @@
-"""Attention: a block takes a tile of queries through the keys, and keeps a running softmax."""
+"""Attention on tensor cores: a block takes a tile of queries through the keys, and keeps a running softmax."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from ostinato._codegen.cuda import one_query
 from ostinato._codegen.cuda.body import Body
 from ostinato._codegen.cuda.chip import Chip
 from ostinato._codegen.cuda.products import converted, dot, operand
-from ostinato._codegen.cuda.source import Span, Value, derived
-from ostinato._codegen.cuda.variants import ladder, power_of_two, variants
+from ostinato._codegen.cuda.softmax import block_of, logits, start, store_result
+from ostinato._codegen.cuda.source import Span, Value
+from ostinato._codegen.cuda.variants import Contenders, ladder, power_of_two, rungs_of, variants
 from ostinato._codegen.generator import Implementation
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Axis, bounds, ceil_divide
+from ostinato._ir.dim import bounds, ceil_divide
 from ostinato._ir.index import volume
 from ostinato._ir.kernel import Attention
-from ostinato._ir.scalar import Accumulator
 from ostinato._plan.plan import Variant
-
-_ACCUMULATOR = Accumulator(DType.float32)
 
 
 @dataclass(frozen=True)
@@ -34,26 +33,38 @@ class Tile:
 
 
 def implement(kernel: Attention, name: str, chip: Chip) -> Implementation:
-    tiles = [
-        (few_queries + few_keys, tile)
-        for few_queries, queries in ladder(
-            volume((*kernel.batch, kernel.queries)), (4096, 8192), partial(_queries, kernel)
-        )
-        for few_keys, tile in ladder(kernel.keys.extent, (32, 128, 1024), partial(choose, kernel, chip, queries))
+    narrow = one_query.tiles_for(kernel, chip)
+    scratch = one_query.scratch_for(kernel, narrow)
+    # One row of tiles at most is all that a short sequence has, however large the batch.
+    rungs = (4096, 8192) if bounds(kernel.queries.extent)[1] > 32 else (4096,)
+    tiles: Contenders[Tile | one_query.Tile] = [
+        (few_rows + few_keys, rivals)
+        for few_rows, rows in rungs_of(volume((*kernel.batch, kernel.queries)), rungs)
+        for few_keys, rivals in ladder(kernel.keys.extent, (32, 128, 1024), partial(choose, kernel, chip, rows), chip)
     ]
-    return Implementation((variants(kernel, name, chip, tiles, partial(write, kernel)),))
+
+    def write_any(body: Body, tile: Tile | one_query.Tile) -> Variant:
+        if scratch:
+            body.parameters |= {"partials": DType.float32, "arrivals": DType.int32}
+        return write(kernel, body, tile) if isinstance(tile, Tile) else one_query.write(kernel, body, tile)
+
+    return Implementation((variants(kernel, name, chip, [*narrow, *tiles], write_any),), scratch=scratch)
 
 
-def _queries(kernel: Attention, rows: int) -> int:
-    return 16 if rows <= 4096 or bounds(kernel.queries.extent)[1] <= 32 else 64
-
-
-def choose(kernel: Attention, chip: Chip, queries: int, keys: int) -> Tile:
+def choose(kernel: Attention, chip: Chip, rows: int, keys: int) -> list[Tile]:
     dtype = kernel.key.buffer.dtype
     budget = 8192 if dtype is DType.float32 and not chip.tf32 else 32768
-    most = min(max(budget // power_of_two(dtype.itemsize * (_block(kernel.depth) + _block(kernel.width))), 16), 128)
+    most = min(max(budget // power_of_two(dtype.itemsize * (block_of(kernel.depth) + block_of(kernel.width))), 16), 128)
     block = max(power_of_two(keys), 16)
-    return Tile(queries, block, 4, True) if block <= most else Tile(queries, min(most, 64), 4, False)
+    shapes = [(16, 4), (16, 1), (16, 2), (32, 2), (32, 4), (64, 4)] if rows <= 4096 else [(64, 4), (128, 8), (128, 4)]
+    first = (block, True) if block <= most else (min(most, 64), False)
+    second = (block, True) if most < block <= 2 * most else (min(most, block // 2), False)
+    return [
+        Tile(queries, max(size, 16), warps, whole)
+        for size, whole in (first, second)
+        for queries, warps in shapes
+        if queries <= block_of(kernel.queries)
+    ]
 
 
 def write(kernel: Attention, body: Body, tile: Tile) -> Variant:
@@ -62,26 +73,13 @@ def write(kernel: Attention, body: Body, tile: Tile) -> Variant:
     rows = body.bind_tile("row", (kernel.queries,), numbers["tile"], tile.queries, 0)
     body.wait()
     with body.scope():
-        depth = body.bind_tile("depth", (kernel.depth,), 0, _block(kernel.depth), 1)
+        depth = body.bind_tile("depth", (kernel.depth,), 0, block_of(kernel.depth), 1)
         query = operand(body, "query", kernel.query, rows, depth)
-    body.line(f'peak = tl.full(({tile.queries}, 1), float("-inf"), tl.float32)')
-    body.line(f"norm = tl.full(({tile.queries}, 1), 0, tl.float32)")
-    body.line(f"mixed = tl.full(({tile.queries}, {_block(kernel.width)}), 0, tl.float32)")
+    start(body, kernel, tile.queries)
     with _key_tiles(body, kernel, tile) as number:
         _attend(body, kernel, tile, number, query, rows)
-    width = body.bind_tile("width", (kernel.width,), 0, _block(kernel.width), 1)
-    result = "mixed * (1.0 / norm)"
-    if kernel.drops_nan:
-        result = f"tl.where(norm > 0, {result}, 0.0)"
-    elif bounds(kernel.keys.extent)[0] <= 0:
-        result = f"tl.where({body.dim(kernel.keys.extent)} > 0, {result}, 0.0)"
-    body.known[_ACCUMULATOR] = body.assign("result", Value(result, frozenset((rows, width))))
-    body.store(kernel.stores)
+    store_result(body, kernel, rows)
     return body.finish(tile.warps, stages=1 if tile.whole else 2)
-
-
-def _block(axis: Axis) -> int:
-    return max(power_of_two(bounds(axis.extent)[1]), 16)
 
 
 @contextmanager
@@ -95,17 +93,14 @@ def _attend(body: Body, kernel: Attention, tile: Tile, number: str | int, query:
     dtype = kernel.query.buffer.dtype
     with body.scope():
         keys = body.bind_tile("key_row", (kernel.keys,), number, tile.keys, 0)
-        width = body.bind_tile("width", (kernel.width,), 0, _block(kernel.width), 1)
+        width = body.bind_tile("width", (kernel.width,), 0, block_of(kernel.width), 1)
         value = operand(body, "value", kernel.value, keys, width)
-    depth = body.bind_tile("depth", (kernel.depth,), 0, _block(kernel.depth), 0)
+    depth = body.bind_tile("depth", (kernel.depth,), 0, block_of(kernel.depth), 0)
     keys = body.bind_tile("key_column", (kernel.keys,), number, tile.keys, 1)
     key = operand(body, "key", kernel.key, depth, keys)
-    body.load_early(kernel.score, weights_only=False)
     product = dot(body, converted(body, query, dtype, dtype), converted(body, key, dtype, dtype), dtype)
-    body.known[_ACCUMULATOR] = body.assign("product", derived(product, Value("", frozenset((rows, keys)))))
-    logits = f"tl.broadcast_to({body.value(kernel.score)}, ({tile.queries}, {tile.keys}))"
-    logits = f'tl.where({keys.inside}, {logits}, float("-inf"))' if keys.inside else logits
-    body.line(f"weights, rescale, peak = softmax_step({logits}, peak)")
+    scores = logits(body, kernel, Value(product, frozenset((rows, keys))), keys)
+    body.line(f"weights, rescale, peak = softmax_step({scores}, peak, 1)")
     weights = converted(body, Value("weights"), DType.float32, dtype)
     if not tile.whole:
         body.line("norm *= rescale")

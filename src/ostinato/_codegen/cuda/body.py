@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from ostinato._codegen.cuda.chip import Chip
 from ostinato._codegen.cuda.expressions import Expressions
 from ostinato._codegen.cuda.operators import pointer_name
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Dim, product
-from ostinato._ir.kernel import Contraction, Kernel, Size
+from ostinato._ir.dim import Dim, bounds, product
+from ostinato._ir.kernel import Buffer, Contraction, Fed, Kernel, Size
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply
 from ostinato._ir.term import find, walk
 from ostinato._plan.plan import Program, Variant
 
 TRIGGER = "after"
-REGISTERS = 255
 
 
 class Body(Expressions):
@@ -51,6 +51,13 @@ class Body(Expressions):
             numbers[name] = self.assign(name, text).text if " " in text else text
         return numbers
 
+    def prefetch(self, weights: Buffer, warps: int) -> None:
+        """The threads of the first blocks each ask for a stretch of the weights to be brought into the L2 cache."""
+        nbytes = bounds(weights.size)[0] * weights.dtype.itemsize // 16 * 16
+        threads = 32 * warps * min(max(bounds(self._blocks)[0], 16), self.chip.multiprocessors)
+        stretch = max(math.ceil(nbytes / threads / 256) * 256, 1024)
+        self.line(f"prefetch({weights}, block * {32 * warps} + tl.arange(0, {32 * warps}), {stretch}, {nbytes})")
+
     def wait(self) -> None:
         """Until here the kernel before may still be running: only weights may be read, and nothing written."""
         if self.chip.has_dependent_launch:
@@ -66,9 +73,7 @@ class Body(Expressions):
         text = "\n".join(self.lines)
         name = self.name if self.name[0].isalpha() else f"kernel_{self.name}"
         source = f"{_HEADER}\n\n@triton.jit\ndef {name}({signature}):\n{text}\n"
-        return Variant(
-            Program(name, source, {"warps": warps, "stages": stages, "registers": REGISTERS}), (self._blocks,)
-        )
+        return Variant(Program(name, source, {"warps": warps, "stages": stages}), (self._blocks,))
 
 
 _HEADER = "import triton\nimport triton.language as tl\n\nfrom ostinato._codegen.cuda.prelude import *\n"
@@ -78,7 +83,7 @@ _STEPS = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.REMAINDER})
 def _tolerates_rounding(kernel: Kernel, chip: Chip) -> bool:
     """Whether results have far fewer bits than float32, and no step function could magnify an error in the last."""
     coarse = {DType.float16, DType.bfloat16} | (
-        {DType.float32} if chip.tf32 and isinstance(kernel, Contraction) else set()
+        {DType.float32} if chip.tf32 and isinstance(kernel, Contraction | Fed) else set()
     )
     steps = (
         term.op in _STEPS or (term.op is Op.CAST and term.dtype.is_integer and term.operands[0].dtype.is_float)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import TUNED, Target
 
 # Of the usual card of each architecture. The number only steers the choice of tiles.
 _MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148}
@@ -14,10 +14,16 @@ _MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148}
 class Chip:
     capability: int
     tf32: bool
+    tuned: bool = False
 
     @staticmethod
     def of(target: Target) -> Chip:
-        return Chip(int(target.architecture.removeprefix("sm_")), "tf32" in target.features)
+        return Chip(int(target.architecture.removeprefix("sm_")), "tf32" in target.features, TUNED in target.features)
+
+    @property
+    def contenders(self) -> int:
+        """How many tiles a range of sizes gets, for the runtime to choose from."""
+        return 16 if self.tuned else 1
 
     @property
     def multiprocessors(self) -> int:

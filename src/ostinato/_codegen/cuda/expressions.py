@@ -37,23 +37,27 @@ class Expressions(Indices):
                 self.known[term] = self.assign(_name(term), value) if " " in value.text or "(" in value.text else value
         return self.known[expr]
 
-    def load(self, read: Read, name: str = "loaded", padded: bool = False) -> Value:
-        """Lanes past an edge hold 0 if `padded`, and anything otherwise."""
+    def load(self, read: Read, name: str = "loaded", padded: bool = False, across: Iterable[Span] = ()) -> Value:
+        """Lanes past an edge hold 0 if `padded`, and anything otherwise.
+
+        The lanes of the spans in `across` each load it for themselves, which spares passing it through shared memory.
+        """
         if Loaded(read) not in self.known:
-            arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask))
+            repeated = Value("", frozenset(across))
+            arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
             if mask:
                 mask += ", other=0" * (padded or bool(read.mask))
             self.known[Loaded(read)] = self.assign(name, derived(f"tl.load({arguments}{mask})", arguments))
         return self.known[Loaded(read)]
 
-    def load_early(self, roots: object, weights_only: bool) -> None:
+    def load_early(self, roots: object, weights_only: bool, across: Sequence[Span] = ()) -> None:
         """Starts every load that needs nothing but the axes bound so far."""
         for read in find(roots, Read):
             inner = walk(read)
             blocked = any(isinstance(term, Fold | Accumulator | Checked) for term in inner)
             variable = any(isinstance(term, Read) and not term.buffer.constant for term in inner)
             if free_axes(read) <= self.spans.keys() and not blocked and not (weights_only and variable):
-                self.load(read)
+                self.load(read, across=across)
 
     def store(self, stores: Sequence[Store], barrier: bool = False) -> None:
         """Computes all the values before it stores any."""

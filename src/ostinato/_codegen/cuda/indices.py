@@ -96,10 +96,11 @@ class Indices(Source):
         self.spans = spans
 
     @contextmanager
-    def loop(self, name: str, count: Dim) -> Iterator[str]:
+    def loop(self, name: str, count: Dim, first: str | int = 0, step: int = 1) -> Iterator[str]:
         """Yields the text of the counter."""
         counter = self.fresh(name)
-        with self.scope(f"for {counter} in range({self.dim(count)})"):
+        arguments = f"{first}, {self.dim(count)}, {step}" if step > 1 else self.dim(count)
+        with self.scope(f"for {counter} in range({arguments})"):
             yield self.widened(counter)
 
     def dim(self, dim: Dim) -> Value:

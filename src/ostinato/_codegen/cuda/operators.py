@@ -86,6 +86,11 @@ def operation(op: Op, dtype: DType, operands: list[str], quick: bool = False) ->
     return table[op].format(*operands, operands=", ".join(operands), last_bit=8 * dtype.itemsize - 1)
 
 
+def combiner(op: Op) -> str:
+    """The prelude's function for a fold."""
+    return {Op.ADD: "add", Op.MULTIPLY: "multiply", Op.MIN: "lesser", Op.MAX: "greater"}[op]
+
+
 def type_name(dtype: DType) -> str:
     return "tl.int1" if dtype is DType.bool else f"tl.{dtype.name}"
 

@@ -28,16 +28,18 @@ class Tile:
 
 
 def implement(kernel: Pointwise | Serial, name: str, chip: Chip) -> Implementation:
-    tiles = ladder(volume(kernel.axes), (1 << 16, 1 << 20), partial(choose, kernel, chip))
+    tiles = ladder(volume(kernel.axes), (1 << 16, 1 << 20), partial(choose, kernel, chip), chip)
     return Implementation((variants(kernel, name, chip, tiles, partial(write, transform(kernel, _unroll))),))
 
 
-def choose(kernel: Pointwise | Serial, chip: Chip, points: int) -> Tile:
+def choose(kernel: Pointwise | Serial, chip: Chip, points: int) -> list[Tile]:
     """Spreads few points over the whole chip, and gives many points 16 bytes a thread."""
     if isinstance(kernel, Serial):
-        return Tile(min(power_of_two(points), 32), 1)
+        return [Tile(min(power_of_two(points), 32), 1)]
     widest = 128 * 16 // max(2, *(buffer.dtype.itemsize for buffer in kernel.written))
-    return Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), 128), widest), 4)
+    likeliest = Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), 128), widest), 4)
+    shapes = (128, 4), (256, 4), (512, 4), (1024, 4), (256, 1), (512, 2), (512, 8), (2048, 8)
+    return [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
 
 
 def write(kernel: Pointwise | Serial, body: Body, tile: Tile) -> Variant:

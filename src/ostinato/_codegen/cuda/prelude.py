@@ -73,14 +73,34 @@ def round_tf32(x):
 
 
 @triton.jit
-def prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(buffer, threads, stretch, nbytes):
+    """Each thread asks for its own stretch of a buffer's bytes, if there is one."""
+    first = tl.minimum(threads, nbytes // stretch + 1) * stretch
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [buffer.to(tl.int64) + first, tl.minimum(nbytes - first, stretch)],
+        tl.int32,
+        False,
+        1,
+    )
 
 
 @triton.jit
-def softmax_step(logits, peak):
-    """Weights relative to the new peak of each row, the factor that brings earlier weights to it, and that peak."""
-    higher = greater(peak, tl.reduce(logits, 1, greater, keep_dims=True))
+def dequantized(codes, scales, zeros, depth: tl.constexpr):
+    """The weights in words of eight codes. `depth` is the dimension that grows eightfold."""
+    shifts = tl.expand_dims(tl.expand_dims(tl.arange(0, 8) * 4, 0), 2 - 2 * depth)
+    # As the last bits of 2 ** 23, a code becomes a float without a conversion.
+    bits = tl.expand_dims(codes, depth + 1) >> shifts.to(tl.uint32) & 15 | 0x4B000000
+    centred = bits.to(tl.float32, bitcast=True) - 8388608.0 - tl.expand_dims(zeros.to(tl.float32), depth + 1)
+    weights = centred * tl.expand_dims(scales.to(tl.float32), depth + 1)
+    return tl.reshape(weights, (codes.shape[0] * (8 - 7 * depth), codes.shape[1] * (1 + 7 * depth)))
+
+
+@triton.jit
+def softmax_step(logits, peak, keys: tl.constexpr):
+    """Weights relative to the new peak of a query, the factor that brings earlier weights to it, and that peak."""
+    higher = greater(peak, tl.reduce(logits, keys, greater, keep_dims=True))
     origin = tl.where(higher == float("-inf"), 0.0, higher)
     return tl.exp(logits - origin), tl.exp(peak - origin), higher
 
@@ -91,13 +111,18 @@ def _places(tile):
 
 
 @triton.jit
-def share(part, partials, arrivals, block, splits: tl.constexpr):
-    """Publishes a block's part of a sum, and tells whether it is the last of its neighbours to do so."""
-    tl.store(partials + (block * part.numel + _places(part)), part)
+def _arrive(arrivals, block, splits: tl.constexpr):
+    """Publishes what a block has stored, and tells whether it is the last of its neighbours to do so."""
     tl.debug_barrier()
     last = tl.atomic_add(arrivals + block // splits, 1, sem="acq_rel") == splits - 1
     tl.store(arrivals + block // splits, 0, mask=last)
     return last
+
+
+@triton.jit
+def share(part, partials, arrivals, block, splits: tl.constexpr):
+    tl.store(partials + (block * part.numel + _places(part)), part)
+    return _arrive(arrivals, block, splits)
 
 
 @triton.jit
@@ -108,3 +133,23 @@ def gather(part, partials, block, splits: tl.constexpr):
     for split in tl.static_range(1, splits):
         total += tl.load(first + split * part.numel, cache_modifier=".cg")
     return total
+
+
+@triton.jit
+def share_softmax(mixed, peak, norm, partials, arrivals, block, splits: tl.constexpr, pitch: tl.constexpr):
+    own = partials + block * pitch
+    tl.store(own + _places(mixed), mixed)
+    tl.store(own + mixed.numel + _places(peak), peak)
+    tl.store(own + mixed.numel + 1 + _places(norm), norm)
+    return _arrive(arrivals, block, splits)
+
+
+@triton.jit
+def gather_softmax(mixed, partials, block, splits: tl.constexpr, pitch: tl.constexpr):
+    """Brings the parts to their common peak, and adds them up."""
+    each = partials + (block // splits * splits + tl.arange(0, splits)[:, None]) * pitch
+    parts = tl.load(each + _places(mixed), cache_modifier=".cg")
+    peaks = tl.load(each + mixed.numel, cache_modifier=".cg")
+    norms = tl.load(each + mixed.numel + 1, cache_modifier=".cg")
+    weights, _, _ = softmax_step(peaks, float("-inf"), 0)
+    return tl.reduce(weights * parts, 0, add, keep_dims=True), tl.reduce(weights * norms, 0, add, keep_dims=True)

@@ -9,19 +9,17 @@ from functools import partial
 
 from ostinato._codegen.cuda.body import Body
 from ostinato._codegen.cuda.chip import Chip
-from ostinato._codegen.cuda.operators import operation
+from ostinato._codegen.cuda.operators import combiner, operation
 from ostinato._codegen.cuda.source import Span, Value
 from ostinato._codegen.cuda.variants import ladder, power_of_two, variants
 from ostinato._codegen.generator import Implementation
 from ostinato._ir.dim import bounds, ceil_divide
 from ostinato._ir.index import stride, volume
 from ostinato._ir.kernel import Fold, Read, Rowwise
-from ostinato._ir.operators import Op
 from ostinato._ir.term import find
 from ostinato._plan.plan import Variant
 
 _MOST_ELEMENTS = 8192
-_COMBINERS = {Op.ADD: "add", Op.MULTIPLY: "multiply", Op.MIN: "lesser", Op.MAX: "greater"}
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,21 @@ class Tile:
 
 
 def implement(kernel: Rowwise, name: str, chip: Chip) -> Implementation:
-    tiles = ladder(volume(kernel.columns), (64, 256, 1024, 2 * _MOST_ELEMENTS), partial(choose, kernel))
+    tiles = ladder(volume(kernel.columns), (64, 256, 1024, 2 * _MOST_ELEMENTS), partial(choose, kernel), chip)
     return Implementation((variants(kernel, name, chip, tiles, partial(write, kernel)),))
 
 
-def choose(kernel: Rowwise, columns: int) -> Tile:
+def choose(kernel: Rowwise, columns: int) -> list[Tile]:
     width = power_of_two(columns)
     rows = max(16 if _runs_across_rows(kernel) else 1, 256 // width)
+    return [_tile(kernel, rows * more, width, share) for more in (1, 4) for share in (256, 128, 512, 1024)]
+
+
+def _tile(kernel: Rowwise, rows: int, width: int, per_warp: int) -> Tile:
     rows = min(rows, power_of_two(bounds(volume(kernel.rows))[1]))
     whole = rows * width <= _MOST_ELEMENTS
     width = width if whole else _MOST_ELEMENTS // rows
-    return Tile(rows, width, min(max(rows * width // 256, 1), 16), whole)
+    return Tile(rows, width, min(max(rows * width // per_warp, 1), 16), whole)
 
 
 def write(kernel: Rowwise, body: Body, tile: Tile) -> Variant:
@@ -98,5 +100,5 @@ def _looped_parts(body: Body, kernel: Rowwise, fold: Fold, tile: Tile, rows: Spa
 
 def _reduce(body: Body, fold: Fold, parts: str, rows: Span, tile: Tile) -> Value:
     parts = f"tl.broadcast_to({parts}, {(tile.rows, tile.columns)})"
-    text = f"tl.reduce({parts}, 1, {_COMBINERS[fold.op]}, keep_dims=True)"
+    text = f"tl.reduce({parts}, 1, {combiner(fold.op)}, keep_dims=True)"
     return body.assign("folded", Value(text, frozenset((rows,))))

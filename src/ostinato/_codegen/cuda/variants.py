@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
@@ -30,6 +30,8 @@ from ostinato._plan.plan import Variant
 
 Tile = TypeVar("Tile")
 Limits = tuple[tuple[Dim, int], ...]
+# For each range of sizes, its tiles with the likeliest first.
+Contenders = Sequence[tuple[Limits, Sequence[Tile]]]
 
 # Half of int32's range, which leaves room for the lanes of a tile that hang over an edge.
 _NARROW = 2**30
@@ -40,27 +42,36 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def ladder(size: Dim, rungs: Sequence[int], choose: Callable[[int], Tile]) -> list[tuple[Limits, Tile]]:
-    """The tile for each rung that a size can reach, with its limit. The last tile serves all greater sizes too."""
+def rungs_of(size: Dim, rungs: Sequence[int]) -> list[tuple[Limits, int]]:
+    """Each rung that a size can reach, with its limit. The last stands for all greater sizes too."""
     low, high = bounds(size)
-    reached = [rung for rung in rungs[:-1] if low <= rung < high]
-    chosen: list[tuple[Limits, Tile]] = [((), choose(max(1, low, min(high, rungs[-1]))))]
-    for rung in reversed(reached):
-        if (tile := choose(rung)) != chosen[0][1]:
-            chosen.insert(0, (((size, rung),), tile))
+    reached: list[tuple[Limits, int]] = [(((size, rung),), rung) for rung in rungs[:-1] if low <= rung < high]
+    return [*reached, ((), max(1, low, min(high, rungs[-1])))]
+
+
+def ladder(size: Dim, rungs: Sequence[int], choose: Callable[[int], Iterable[Tile]], chip: Chip) -> Contenders[Tile]:
+    """The first of the tiles that `choose` ranks for each rung. Neighbouring rungs that agree are one."""
+    chosen: list[tuple[Limits, Sequence[Tile]]] = []
+    for limits, rung in reversed(rungs_of(size, rungs)):
+        tiles = list(dict.fromkeys(choose(rung)))[: chip.contenders]
+        if not chosen or tiles != chosen[0][1]:
+            chosen.insert(0, (limits, tiles))
     return chosen
 
 
 def variants(
-    kernel: Kernel, name: str, chip: Chip, tiles: Sequence[tuple[Limits, Tile]], write: Callable[[Body, Tile], Variant]
+    kernel: Kernel, name: str, chip: Chip, tiles: Contenders[Tile], write: Callable[[Body, Tile], Variant]
 ) -> tuple[Variant, ...]:
     largest = _largest_index(kernel)
     low, high = bounds(largest)
-    fits: Limits = ((largest, _NARROW),) if high > _NARROW else ()
-    if low > _NARROW:
-        return tuple(replace(write(Body(kernel, name, chip, True), tile), limits=limits) for limits, tile in tiles)
-    made = [replace(write(Body(kernel, name, chip, False), tile), limits=limits + fits) for limits, tile in tiles]
-    return (*made, write(Body(kernel, name, chip, True), tiles[-1][1])) if fits else tuple(made)
+    fits: Limits = ((largest, _NARROW),) if low <= _NARROW < high else ()
+    made = [
+        replace(write(Body(kernel, name, chip, low > _NARROW), tile), limits=limits + fits)
+        for limits, rivals in tiles
+        for tile in rivals
+    ]
+    last = tiles[-1:] if fits else []
+    return *made, *(replace(write(Body(kernel, name, chip, True), rivals[0]), limits=limits) for limits, rivals in last)
 
 
 def _largest_index(kernel: Kernel) -> Dim:

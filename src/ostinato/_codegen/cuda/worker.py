@@ -28,8 +28,8 @@ def compile_program(program: Program, chip: Chip, folder: Path) -> Any:
     signature = function.fn.__annotations__
     source = ASTSource(function, signature, attrs={(i,): [["tt.divisibility", 16]] for i in range(len(signature))})
     options = {"num_warps": program.options["warps"], "enable_fp_fusion": True, "enable_reflect_ftz": False}
-    if program.options.get("registers"):
-        options["maxnreg"] = min(program.options["registers"], 2048 // program.options["warps"])
+    # Left to itself, the assembler saves registers by putting off loads that should be in flight together.
+    options["maxnreg"] = min(255, 2048 // program.options["warps"])
     for stages in range(program.options["stages"], 0, -1):
         compiled = triton.compile(source, GPUTarget("cuda", chip.capability, 32), options | {"num_stages": stages})
         if compiled.metadata.shared <= chip.shared_bytes:

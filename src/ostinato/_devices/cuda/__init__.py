@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ostinato._devices.device import Description, Unavailable
+from ostinato._devices.device import Description, Unavailable, switch
 from ostinato._errors import InvalidArgument
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import FLOAT16, TUNED, Target
 
 if TYPE_CHECKING:
     from ostinato._devices.cuda.device import CudaDevice
@@ -67,10 +67,12 @@ def _is_supported(architecture: str) -> bool:
 
 
 def _features(options: Mapping[str, str]) -> tuple[str, ...]:
-    value = options.get("use_tf32", "1")
-    if value.lower() not in ("0", "1", "false", "true"):
-        raise InvalidArgument(f'the provider option use_tf32 is {value!r}, but it takes "0" or "1".')
-    return ("tf32",) if value.lower() in ("1", "true") else ()
+    chosen = {
+        "tf32": switch(options, "use_tf32", default=True),
+        FLOAT16: any([switch(options, "use_fp16"), switch(options, "trt_fp16_enable")]),
+        TUNED: switch(options, "tune"),
+    }
+    return tuple(feature for feature, is_on in chosen.items() if is_on)
 
 
 def _number(options: Mapping[str, str], key: str) -> int | None:

@@ -12,7 +12,7 @@ from ostinato._devices.cuda.memory import Memory, mapped, on_card
 from ostinato._devices.cuda.queue import CudaQueue
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
-from ostinato._plan.plan import Program, Slot, Target
+from ostinato._plan.plan import TUNED, Program, Slot, Target
 
 # By role: the most bytes, and the most steps that read them, at which crossing the bus is quicker than a copy.
 _MAPPED = {"input": (4 << 10, 2), "output": (256 << 10, 0)}
@@ -29,7 +29,7 @@ class CudaDevice:
 
     def can_run(self, target: Target) -> bool:
         own = self.description.target
-        if target.device != own.device or not set(target.features) <= set(own.features):
+        if target.device != own.device or not set(target.features) <= {*own.features, TUNED}:
             return False
         # From sm_90 on, Triton's code is for one architecture alone.
         older = target.architecture in ("sm_80", "sm_86", "sm_87") and _capability(target) < _capability(own) < 90

@@ -17,7 +17,6 @@ from ostinato._plan.plan import Program
 # Triton gives every kernel two more pointers than its source shows, to scratch memory that ours do not use.
 _HIDDEN_ARGUMENTS = (0, 0)
 _STAMP_BYTES = 16
-CARVEOUT = None
 
 
 class Kernel:
@@ -34,9 +33,6 @@ class Kernel:
             self.function = checked(cuda.cuModuleGetFunction(module, program.name.encode()), action)
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cuda.cuFuncSetAttribute(self.function, limit, self.shared_bytes), action)
-            if CARVEOUT is not None:
-                key = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                checked(cuda.cuFuncSetAttribute(self.function, key, CARVEOUT), action)
 
 
 def launch_each(work: Work[Memory, Kernel], stream: Any) -> None:

@@ -1,0 +1,166 @@
+"""A product's two factors: the left as it lies in memory, and the right in one of three forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.chip import Chip
+from ostinato._codegen.cuda.indices import free_axes
+from ostinato._codegen.cuda.products import converted, operand
+from ostinato._codegen.cuda.source import Span, Value
+from ostinato._dtypes import Array, DType
+from ostinato._ir.dim import Axis
+from ostinato._ir.index import extents, ravel, volume
+from ostinato._ir.kernel import Axes, BlockProduct, Buffer, Contraction, Read, Store
+
+_HALVES = {DType.float16, DType.bfloat16}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The tile of this number along the depth, which is laid across `columns`."""
+
+    number: str | int
+    depth: int
+    columns: Span
+    slices: int = 1
+
+    def bind(self, body: Body, axes: Axes, run: int = 1) -> Span:
+        """`run` places of the depth make one of these axes."""
+        return body.bind_tile(
+            "depth", axes, self.number, self.depth // run, int(not self.columns.dimension), self.slices
+        )
+
+
+class Pending(Protocol):
+    """Gives a loaded tile in a type, as `converted` does. It is apart from the load, since it waits for memory."""
+
+    def __call__(self, target: DType, /, rounded: bool = ...) -> str: ...
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A right factor that an earlier kernel computed."""
+
+    read: Read
+    depth: Axes
+
+    def load(self, body: Body, cut: Cut) -> Pending:
+        with body.scope():
+            tile = operand(body, "right", self.read, cut.bind(body, self.depth), cut.columns)
+        return partial(converted, body, tile, self.read.buffer.dtype)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Packed by `_pack`. `depth` runs over the padding too, so that loads are whole vectors at any depth."""
+
+    read: Read
+    depth: Axis
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.read.buffer
+
+    def load(self, body: Body, cut: Cut) -> Pending:
+        with body.scope():
+            tile = operand(body, "right", self.read, cut.bind(body, (self.depth,)), cut.columns)
+        return partial(converted, body, tile, self.buffer.dtype, rounded=True)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """4-bit weights, which are unpacked in registers."""
+
+    kernel: BlockProduct
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.kernel.codes
+
+    def load(self, body: Body, cut: Cut) -> Pending:
+        kernel, word = self.kernel, Axis(self.kernel.depth.extent // 8, "word")
+
+        def tile(name: str, buffer: Buffer, words: int) -> Value:
+            offset = kernel.column * (word.extent // words) + word // words
+            return operand(body, name, Read(buffer.dtype.compute, (), buffer, offset), depth, cut.columns)
+
+        with body.scope():
+            depth = cut.bind(body, (word,), 8)
+            codes, scales = tile("codes", kernel.codes, 1), tile("scales", kernel.scales, kernel.block // 8)
+            zeros = tile("zeros", kernel.zeros, kernel.block // 8) if kernel.zeros else "tl.full((1, 1), 8, tl.float32)"
+        weights = Value(f"dequantized({codes}, {scales}, {zeros}, {depth.dimension})")
+        return partial(converted, body, weights, DType.float32)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A Contraction or a BlockProduct. Tensor cores multiply it in `dtype`."""
+
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    depth: Axes
+    left: Read
+    right: Tensor | Weights | Codes
+    stores: tuple[Store, ...]
+    dtype: DType
+    packings: Mapping[int, Callable[[Array], Array]] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> Buffer | None:
+        """The right factor's memory, if that may be read before the wait."""
+        return None if isinstance(self.right, Tensor) else self.right.buffer
+
+
+def product_of(kernel: Contraction | BlockProduct, chip: Chip) -> Product | None:
+    """None if it is no work for tensor cores."""
+    if isinstance(kernel, BlockProduct):
+        axes = (), kernel.rows, (kernel.column,), (kernel.depth,)
+        return Product(*axes, kernel.left, Codes(kernel), kernel.stores, _common({kernel.left.buffer.dtype}))
+    if (dtype := _operand_type(kernel)) is None:
+        return None
+    axes = kernel.batch, kernel.rows, kernel.columns, kernel.depth
+    right, depth, columns = kernel.right, volume(kernel.depth), volume(kernel.columns)
+    if not (right.buffer.constant and isinstance(depth, int) and isinstance(columns, int) and columns):
+        return Product(*axes, kernel.left, Tensor(right, kernel.depth), kernel.stores, dtype)
+    outer = (*(axis for axis in kernel.batch if axis in free_axes(right)), *kernel.columns)
+    padded = Axis(_padded(depth), "packed")
+    weights = Weights(replace(right, offset=ravel(outer, extents(outer)) * padded.extent + padded), padded)
+    pack = partial(_pack, depth=depth, columns=columns, rounds=chip.tf32 and right.buffer.dtype is DType.float32)
+    return Product(*axes, kernel.left, weights, kernel.stores, dtype, {right.buffer.position: pack})
+
+
+def _operand_type(kernel: Contraction) -> DType | None:
+    if not isinstance(kernel.left, Read) or not isinstance(kernel.right, Read) or volume(kernel.depth) in (0, 1):
+        return None
+    stored = {kernel.left.buffer.dtype, kernel.right.buffer.dtype}
+    if stored <= {DType.int8, DType.uint8}:
+        # Bytes of either sign are exact in float16, and a tile's sum of their products is exact in float32.
+        return DType.float16
+    return _common(stored) if kernel.left.dtype is DType.float32 else None
+
+
+def _common(stored: set[DType]) -> DType:
+    return next(iter(stored)) if len(stored) == 1 and stored <= _HALVES else DType.float32
+
+
+def _padded(depth: int) -> int:
+    return math.ceil(depth / 16) * 16
+
+
+def _pack(weights: Array, depth: int, columns: int, rounds: bool) -> Array:
+    """Puts the depth innermost, which Hopper needs of TF32, and starts each column at a multiple of 16."""
+    matrices = weights.view(f"u{weights.itemsize}").reshape(-1, depth, columns)
+    packed = np.zeros((len(matrices), columns, _padded(depth)), matrices.dtype)
+    packed[:, :, :depth] = matrices.transpose(0, 2, 1)
+    if rounds:
+        packed = np.where(np.isfinite(packed.view(np.float32)), packed + np.uint32(0x1000) >> 13 << 13, packed)
+    return packed.reshape(-1).view(weights.dtype)

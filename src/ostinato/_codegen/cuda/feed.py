@@ -1,0 +1,63 @@
+"""The left operand of a `Fed` product, which every block computes for itself."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial, reduce
+
+from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.factors import Product
+from ostinato._codegen.cuda.operators import combiner, type_name
+from ostinato._codegen.cuda.source import Span, Value, shape_of
+from ostinato._codegen.cuda.tiles import Tile
+from ostinato._ir.dim import Axis, evaluate
+from ostinato._ir.kernel import Fed, Fold
+from ostinato._ir.scalar import Expr
+from ostinato._ir.term import Term, find, substitute, transform
+
+
+def feed_of(product: Product, body: Body, tile: Tile, down: Span) -> Feed | None:
+    if tile.fed and isinstance(body.kernel, Fed):
+        return Feed(body.kernel, product.depth[0], tile.depth, body, down)
+    return None
+
+
+class Feed:
+    """The depth is cut into whole tiles that share their lanes, so all of them are in hand at once.
+
+    `down` is what lies down the tiles.
+    """
+
+    def __init__(self, kernel: Fed, depth: Axis, block: int, body: Body, down: Span) -> None:
+        lane = Axis(block, "lane")
+        places = [{depth: first + lane} for first in range(0, evaluate(depth.extent, {}), block)]
+
+        def over_lanes(term: Term) -> Term:
+            if not isinstance(term, Fold):
+                return term
+            parts = (substitute(term.body, place) for place in places)
+            return Fold(term.dtype, term.op, (lane,), reduce(partial(Expr.apply, term.op), parts))
+
+        left, kept = transform(kernel.left, over_lanes), kernel.stores[len(kernel.product.stores) :]
+        self._body, self._down, self._dtype = body, down, kernel.product.left.buffer.dtype
+        self._values = tuple(substitute(left, place) for place in places)
+        self._stores = [substitute(replace(store, value=left), place) for store in kept for place in places]
+        self._spans = (down, body.bind_tile("lane", (lane,), 0, block, 1))
+        body.load_early(self._values, weights_only=True, across=self._spans)
+
+    def tiles(self) -> list[Value]:
+        """After the wait. They are rounded as storing them would have."""
+        body = self._body
+        body.load_early(self._values, weights_only=False, across=self._spans)
+        for fold in find(self._values, Fold):
+            folded = f"tl.reduce({self._whole(fold.body)}, 1, {combiner(fold.op)}, keep_dims=True)"
+            body.known[fold] = body.assign("folded", Value(folded, frozenset((self._down,))))
+        return [body.assign("left", f"{self._whole(value)}.to({type_name(self._dtype)})") for value in self._values]
+
+    def store(self, columns: Span) -> None:
+        if self._stores:
+            with self._body.scope(f"if {columns.number} == 0"):
+                self._body.store(self._stores)
+
+    def _whole(self, expr: Expr) -> str:
+        return f"tl.broadcast_to({self._body.value(expr)}, {shape_of(self._spans)})"

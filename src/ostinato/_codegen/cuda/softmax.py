@@ -1,0 +1,42 @@
+"""The running softmax of both attention kernels: each query's `peak` logit, `norm`, and weighted values in `mixed`."""
+
+from __future__ import annotations
+
+from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.source import Span, Value, shape_of
+from ostinato._codegen.cuda.variants import power_of_two
+from ostinato._dtypes import DType
+from ostinato._ir.dim import Axis, bounds
+from ostinato._ir.kernel import Attention
+from ostinato._ir.scalar import Accumulator
+
+_ACCUMULATOR = Accumulator(DType.float32)
+
+
+def block_of(axis: Axis) -> int:
+    return max(power_of_two(bounds(axis.extent)[1]), 16)
+
+
+def start(body: Body, kernel: Attention, queries: int) -> None:
+    body.line(f'peak = tl.full(({queries}, 1), float("-inf"), tl.float32)')
+    body.line(f"norm = tl.full(({queries}, 1), 0, tl.float32)")
+    body.line(f"mixed = tl.full(({queries}, {block_of(kernel.width)}), 0, tl.float32)")
+
+
+def logits(body: Body, kernel: Attention, product: Value, keys: Span) -> str:
+    """The scores of a tile of products, with -inf past the last key."""
+    body.load_early(kernel.score, weights_only=False)
+    body.known[_ACCUMULATOR] = body.assign("product", product)
+    scores = f"tl.broadcast_to({body.value(kernel.score)}, {shape_of(product.spans)})"
+    return f'tl.where({keys.inside}, {scores}, float("-inf"))' if keys.inside else scores
+
+
+def store_result(body: Body, kernel: Attention, *rows: Span) -> None:
+    width = body.bind_tile("width", (kernel.width,), 0, block_of(kernel.width), 1)
+    result = "mixed * (1.0 / norm)"
+    if kernel.drops_nan:
+        result = f"tl.where(norm > 0, {result}, 0.0)"
+    elif bounds(kernel.keys.extent)[0] <= 0:
+        result = f"tl.where({body.dim(kernel.keys.extent)} > 0, {result}, 0.0)"
+    body.known[_ACCUMULATOR] = body.assign("result", Value(result, frozenset((*rows, width))))
+    body.store(kernel.stores)
