@@ -27,12 +27,12 @@ def cases():
         return [case for case in collect_testcases() if not _RANDOM.search(case.name)]
 
 
-def outcome(case, provider=CPU):
+def outcome(case, provider=CPU, open_session=session):
     """One of "compiled", "on the host", "wrong" and "refused", and for the last two the cause."""
     # A transform's float32 sums reach the hundreds, and cancel to zero.
     atol = 2e-3 if re.search("_dft|_stft", case.name) else max(case.atol, 1e-5)
     try:
-        opened = session(case.model.SerializeToString(), provider)
+        opened = open_session(case.model.SerializeToString(), provider)
         for inputs, outputs in case.data_sets:
             feed = {argument.name: _value(given) for argument, given in zip(opened.get_inputs(), inputs)}
             _compare(opened.run(None, feed), _value(list(outputs)), case.rtol, atol)
