@@ -16,10 +16,10 @@ from ostinato._codegen.cpu.loops import Code, Instruction
 from ostinato._codegen.cpu.nests import merged, shared, spread, sweep, vectors
 from ostinato._codegen.cpu.panels import Panels
 from ostinato._codegen.cpu.tile import Tile, tallest
-from ostinato._dtypes import DType
+from ostinato._codegen.cpu.widening import WidePanel
 from ostinato._ir.dim import Axis, Dim, at_most, ceil_divide, known_factor, less_than, never
 from ostinato._ir.index import extents, loops, ravel, stride, volume
-from ostinato._ir.kernel import Buffer, Contraction, Pointwise, Read, Store
+from ostinato._ir.kernel import Buffer, Contraction, Read, Store
 from ostinato._ir.scalar import Accumulator, Computed
 from ostinato._ir.term import find, substitute, walk
 
@@ -36,14 +36,6 @@ def with_fewest_batches(kernel: Contraction) -> Contraction:
     batch = tuple(axis for axis in kernel.batch if axis in used)
     rows = tuple(axis for axis in kernel.batch if axis not in used) + kernel.rows
     return dataclasses.replace(kernel, batch=batch, rows=rows)
-
-
-def with_wide_left(kernel: Contraction, position: int) -> tuple[Pointwise, Contraction]:
-    """Copies the bytes of the left operand to int16, in a buffer at a new position, for products of pairs."""
-    narrow = kernel.left.buffer
-    wide, place = Buffer(position, DType.int16, narrow.size, False), Axis(narrow.size, "place")
-    copy = Pointwise((Store(wide, place, read(narrow, place)),), (place,))
-    return copy, dataclasses.replace(kernel, left=dataclasses.replace(kernel.left, buffer=wide))
 
 
 def lower(code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> Dim:
@@ -68,6 +60,7 @@ class _Tiling:
         self.heights = self._heights()
         self.height = self.heights[0]
         self.sums = code.local(self.height * panels.width, self.dtype)
+        self.wide = WidePanel.of(code, panels.dtype, self.depth * panels.width)
 
     def lower(self) -> Dim:
         code, panels = self.code, self.panels
@@ -80,16 +73,18 @@ class _Tiling:
             weights = code.element(self.packed, place * self.depth * panels.width)
             with code.when(less_than(number, tiles)):
                 prefetch = self._next_panel(weights, tile, block_tiles)
-                self._tile(dict(zip(outer_axes, outer)), code.named(number, tiles), panel, weights, prefetch)
+                source = code.view(weights, panels.dtype)
+                source = self.wide.holding(source, place) if self.wide else source
+                self._tile(dict(zip(outer_axes, outer)), code.named(number, tiles), panel, source, prefetch)
         units, work = volume(outer_axes) * panels.count * tiles, self.depth + costs.cycles(self.stores)
         return costs.parts(units, units * work * (self.height * panels.width // self.lanes))
 
     def _tile(
-        self, index: dict[Axis, Dim], number: Dim, panel: Dim, weights: Instruction, prefetch: Callable[[Dim], None]
+        self, index: dict[Axis, Dim], number: Dim, panel: Dim, source: Buffer, prefetch: Callable[[Dim], None]
     ) -> None:
         code, panels = self.code, self.panels
         left, stores = substitute((self.left, self.stores), index)
-        row, source = number * self.height, code.view(weights, panels.dtype)
+        row = number * self.height
         is_full = known_factor(self.rows) % self.height == 0 or (isinstance(self.rows, int) and len(self.heights) > 1)
         self._prefetch_stores(stores, row, panel * panels.width)
         for count in self._kinds_of_panel(panel):
@@ -118,7 +113,7 @@ class _Tiling:
 
     def _blocks(self, tiles: Dim) -> tuple[Dim, Dim]:
         """How many blocks of rows there are, and how many tiles each has."""
-        if not self.streams:
+        if not (self.streams or self.wide):
             return tiles, 1
         # The windows of neighbouring rows overlap, so only the last axis of depth counts.
         channels = self.panels.depth[-1].extent if self.panels.depth else 1

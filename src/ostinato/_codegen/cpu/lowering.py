@@ -14,8 +14,10 @@ from ostinato._codegen.cpu.loops import Function, Machine
 from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
 from ostinato._codegen.cpu.reciprocals import with_reciprocals
+from ostinato._codegen.cpu.widening import slow_operand, with_wide
 from ostinato._codegen.cpu.winograd import Winograd
 from ostinato._codegen.generator import Implementation, Scratch
+from ostinato._dtypes import DType
 from ostinato._ir.dim import Dim, bounds
 from ostinato._ir.index import volume
 from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Fold, Kernel, Pointwise, Rowwise, Serial
@@ -42,6 +44,11 @@ class LoopGenerator:
 
     def _implement(self, kernel: Kernel, name: str, buffers: int) -> Implementation:
         """Scratch buffers are numbered from `buffers`."""
+        if operand := slow_operand(kernel, self.machine):
+            copy, wide = with_wide(kernel, operand, DType.float32, buffers)
+            rest = self._implement(wide, name, buffers + 1)
+            stages = self._stage(copy, f"{name}_widen"), *rest.stages
+            return Implementation(stages, rest.packings, _scratch(*copy.written) + rest.scratch)
         match kernel:
             case Contraction():
                 return self._contraction(contraction.with_fewest_batches(kernel), name, buffers)
@@ -68,7 +75,7 @@ class LoopGenerator:
             return self._winograd(winograd, name)
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
         if panels.bundle == 2:
-            copy, wide = contraction.with_wide_left(kernel, buffers)
+            copy, wide = with_wide(kernel, "left", DType.int16, buffers)
             stages = self._stage(copy, f"{name}_widen"), self._tiled(wide, name, panels, source)
             return Implementation(stages, {source.position: panels.pack}, _scratch(wide.left.buffer))
         if is_packed_ahead(kernel) and volume(kernel.columns) != 1:
