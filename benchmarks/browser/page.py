@@ -55,7 +55,8 @@ def chromium():
 
 
 def export_web(*arguments):
-    subprocess.run([sys.executable, "-m", "ostinato", "export-web", *map(str, arguments)], check=True)
+    command = [sys.executable, "-m", "ostinato", "export-web", *map(str, arguments)]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
 class PageSession:

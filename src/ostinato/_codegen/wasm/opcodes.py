@@ -40,7 +40,7 @@ _RUNS = {
     b"\xfd": {
         0x00: "v128.load load8x8_s load8x8_u load16x4_s load16x4_u",
         0x09: "v128.load32_splat load64_splat store const i8x16.shuffle",
-        0x11: "i32x4.splat i64x2.splat f32x4.splat",
+        0x10: "i16x8.splat i32x4.splat i64x2.splat f32x4.splat",
         0x1B: "i32x4.extract_lane replace_lane",
         0x1F: "f32x4.extract_lane replace_lane",
         0x37: f"i32x4.{_INTEGER_TESTS} f32x4.{_FLOAT_TESTS}",
@@ -59,6 +59,7 @@ _RUNS = {
         0x101: "i32x4.relaxed_trunc_f32x4_s relaxed_trunc_f32x4_u",
         0x105: "f32x4.relaxed_madd",
         0x10B: "i32x4.relaxed_laneselect",
+        0x113: "i32x4.relaxed_dot_i8x16_i7x16_add_s",
     },
 }
 

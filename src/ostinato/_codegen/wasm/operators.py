@@ -51,12 +51,20 @@ _SCALAR_FLOAT64 = {
     Op.REMAINDER: "{a} {b} call $fmod",
     Op.POWER: "{a} {b} call $power",
 }
+# Even and odd bytes are widened apart.
+BYTE_DOT = (
+    "{c} {a} i32.const 255 i16x8.splat v128.and {b} i32.const 8 i16x8.shl i32.const 8 i16x8.shr_s"
+    " i32x4.dot_i16x8_s i32x4.add"
+    " {a} i32.const 8 i16x8.shr_u {b} i32.const 8 i16x8.shr_s i32x4.dot_i16x8_s i32x4.add"
+)
 _VECTOR = {
     Op.AND: "{a} {b} v128.and",
     Op.OR: "{a} {b} v128.or",
     Op.XOR: "{a} {b} v128.xor",
     Op.SELECT: "{b} {c} {a} i32x4.relaxed_laneselect",
     Code.MULTIPLY_ADD: "{a} {b} {c} f32x4.relaxed_madd",
+    Code.PAIR_DOT: "{c} {a} {b} i32x4.dot_i16x8_s i32x4.add",
+    Code.BYTE_DOT: BYTE_DOT,
 }
 
 _TEMPLATES: dict[str, dict[Any, str]] = {
@@ -94,14 +102,14 @@ class OperatorWriter(Writer):
             case Op.MIN | Op.MAX if shape_name(type) == "f32x4" and (_is_number(x) or _is_number(y)):
                 # These are one instruction on x86, in place of eight, but keep only their first operand's NaN.
                 return self._fill(f"{{a}} {{b}} f32x4.p{op.name.lower()}", type, *sorted(operands, key=_is_number))
-            case Code.PAIR_DOT:
-                return self._fill("{c} {a} {b} i32x4.dot_i16x8_s i32x4.add", type, *operands)
-            case Code.BYTE_DOT:
-                return self._byte_dot(*operands)
         template = _TEMPLATES[shape_name(y.type)].get(op)
         if template is None and type.lanes == 1:
             raise TypeError(f"{op.name} is no operator of {dtype}")
         return self._fill(template, type, *operands) if template else self._lanewise(op, type, *operands)
+
+    def small_byte_dot(self, type: Type, *operands: Value) -> Value:
+        """For unsigned bytes below 128, which is all that the relaxed product takes."""
+        return self._fill("{b} {a} {c} i32x4.relaxed_dot_i8x16_i7x16_add_s", type, *operands)
 
     def reduce(self, op: Op, x: Value) -> Value:
         if x.type == Type(DType.bool, LANES):
@@ -137,14 +145,6 @@ class OperatorWriter(Writer):
         if op is Op.REMAINDER:
             return result
         return self.operator(Op.SELECT, a.type, is_unsafe, self.operator(Op.MULTIPLY, a.type, a, b), result)
-
-    def _byte_dot(self, a: Value, b: Value, total: Value) -> Value:
-        """Even and odd bytes are widened apart. The relaxed product of bytes would take only 7 bits of one operand."""
-        low_bytes = self.constant(Type(DType.int32, LANES), 0x00FF00FF)
-        even = f"{{a}} {low_bytes} v128.and {{b}} i32.const 8 i16x8.shl i32.const 8 i16x8.shr_s"
-        odd = "{a} i32.const 8 i16x8.shr_u {b} i32.const 8 i16x8.shr_s"
-        add = "i32x4.dot_i16x8_s i32x4.add"
-        return self._fill(f"{{c}} {even} {add} {odd} {add}", total.type, a, b, total)
 
     def _cast(self, x: Value, type: Type) -> Value:
         source, target, whole = x.type.dtype, type.dtype, Type(DType.int32, type.lanes)
