@@ -62,10 +62,20 @@ def test_a_deep_product_with_few_outputs_takes_a_second_stage():
     assert len(generator_for(Target("webgpu")).implement(kernel, "deep").stages) == 2
 
 
-def test_one_query_on_a_long_cache_is_dealt_to_many_workgroups():
-    first, second = implemented(KERNELS["long_cache"][0], Target("webgpu")).stages
-    launched = {n: [evaluate(suitable(stage, n).grid[0], {"n": n}) for stage in (first, second)] for n in (200, 4096)}
-    assert launched == {200: [2, 0], 4096: [64, 1]}
+@pytest.mark.parametrize(
+    ("name", "n", "groups"),
+    [
+        ("long_cache", 200, [2, 0]),
+        ("long_cache", 4096, [64, 1]),
+        ("split_normalisation", 12000, [0, 0, 2]),
+        ("split_normalisation", 13001, [64, 64, 64]),
+        ("split_softmax", 1700, [64, 64, 64]),
+        ("split_reduction", 5000, [32, 1]),
+    ],
+)
+def test_a_few_long_rows_are_dealt_to_many_workgroups(name, n, groups):
+    stages = implemented(KERNELS[name][0], Target("webgpu")).stages
+    assert [evaluate(suitable(stage, n).grid[0], {"n": n}) for stage in stages] == groups
 
 
 def test_float64_is_refused_by_name():

@@ -10,8 +10,8 @@ from ostinato._codegen.webgpu.attention import FusedAttention
 from ostinato._codegen.webgpu.contraction import Product
 from ostinato._codegen.webgpu.gathers import gathered
 from ostinato._codegen.webgpu.pointwise import pointwise
-from ostinato._codegen.webgpu.rowwise import rowwise
-from ostinato._codegen.webgpu.shader import Draft, bindings_allowed, least_pieces, variants
+from ostinato._codegen.webgpu.rowwise import Reduction
+from ostinato._codegen.webgpu.shader import bindings_allowed, in_step, least_pieces, variants
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Kernel, Pointwise, Rowwise, Serial
@@ -37,19 +37,30 @@ class WebGpuGenerator:
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
         if isinstance(kernel, Attention):
-            return self._in_stages(kernel, FusedAttention(kernel, "subgroups" in self.target.features), name)
+            return self._in_stages(FusedAttention(kernel, self._scratch_position(kernel), self._has_subgroups), name)
         if not isinstance(kernel, Contraction | BlockProduct):
             return self._with_gathers(kernel, name)
         if kernel.left.dtype.itemsize != 4:
             return self._with_gathers(kernel.decomposed(), name)
-        product = Product(kernel, self.target.architecture)
+        product = Product(kernel, self._scratch_position(kernel), self.target.architecture)
         packings = {buffer.position: panels for buffer, panels in product.operands.packings.items()}
-        return replace(self._in_stages(kernel, product, name), packings=packings)
+        return replace(self._in_stages(product, name), packings=packings)
 
-    def _in_stages(self, kernel: Kernel, work: Product | FusedAttention, name: str) -> Implementation:
+    @property
+    def _has_subgroups(self) -> bool:
+        return "subgroups" in self.target.features
+
+    def _spare_bindings(self, kernel: Kernel) -> int:
+        return bindings_allowed(self.target) - sum(map(len, least_pieces(kernel.buffers).values())) - kernel.can_fault
+
+    def _scratch_position(self, kernel: Kernel) -> int | None:
+        """None if no binding is left for scratch memory."""
+        return kernel.buffers[-1].position + 1 if self._spare_bindings(kernel) > 0 else None
+
+    def _in_stages(self, work: Product | FusedAttention | Reduction, name: str) -> Implementation:
         pieces = least_pieces(work.buffers)
-        stages = tuple(variants(name, drafts, pieces, self.target) for drafts in work.stages())
-        return Implementation(stages, scratch=_scratch(work.buffers[len(kernel.buffers) :]))
+        stages = [variants(name, drafts, pieces, work.kernel.can_fault, self.target) for drafts in work.stages()]
+        return Implementation(in_step(stages), scratch=_scratch(work.scratch))
 
     def _with_gathers(self, kernel: Kernel, name: str) -> Implementation:
         stages, scratch, count = [], list[Buffer](), len(kernel.buffers)
@@ -57,23 +68,21 @@ class WebGpuGenerator:
             parts = gathered(kernel, table, count + len(scratch))
             for stage, window in parts.stages:
                 pieces = least_pieces(stage.buffers) | {table: window}
-                stages.append(variants(name, [pointwise(stage)], pieces, self.target))
+                stages.append(variants(name, [pointwise(stage)], pieces, stage.can_fault, self.target))
             kernel, scratch = parts.kernel, scratch + parts.scratch
-        last = variants(name, self._drafts(kernel), least_pieces(kernel.buffers), self.target)
-        return Implementation((*stages, last), scratch=_scratch(scratch))
+        if isinstance(kernel, Rowwise):
+            rest = self._in_stages(Reduction(kernel, self._scratch_position(kernel), self._has_subgroups), name)
+        else:
+            assert isinstance(kernel, Pointwise | Serial)
+            pieces = least_pieces(kernel.buffers)
+            rest = Implementation((variants(name, [pointwise(kernel)], pieces, kernel.can_fault, self.target),))
+        return Implementation((*stages, *rest.stages), scratch=_scratch(scratch) + rest.scratch)
 
     def _table_too_large(self, kernel: Kernel) -> Buffer | None:
-        pieces = least_pieces(kernel.buffers)
-        fits = sum(map(len, pieces.values())) + kernel.can_fault <= bindings_allowed(self.target)
-        if fits or not isinstance(kernel, Pointwise | Rowwise):
+        if self._spare_bindings(kernel) >= 0 or not isinstance(kernel, Pointwise | Rowwise):
             return None
+        pieces = least_pieces(kernel.buffers)
         return next((buffer for buffer in kernel.buffers if buffer.constant and len(pieces[buffer]) > 1), None)
-
-    def _drafts(self, kernel: Kernel) -> list[Draft]:
-        if isinstance(kernel, Rowwise):
-            return rowwise(kernel, "subgroups" in self.target.features)
-        assert isinstance(kernel, Pointwise | Serial)
-        return [pointwise(kernel)]
 
 
 def generator(target: Target) -> WebGpuGenerator:

@@ -38,20 +38,20 @@ _FINISH = "fn finish(split: i32, batch: i32, query: i32, quad: i32, weighted: ve
 
 
 class FusedAttention:
-    """A kernel's stages and buffers. The last buffer is scratch memory if there are two stages.
+    """A kernel's stages and buffers. Two stages need scratch memory, as buffer number `position`.
 
     For each split and query, that has the quads of the weighted values, and then one with the peak and the total.
     """
 
-    def __init__(self, kernel: Attention, has_subgroups: bool) -> None:
+    def __init__(self, kernel: Attention, position: int | None, has_subgroups: bool) -> None:
         self.kernel, self.team = kernel, Team(_THREADS, _THREADS, 1, has_subgroups)
         self.batch, self.queries, self.keys = volume(kernel.batch), kernel.queries.extent, kernel.keys.extent
         self.quads = -(-bounds(kernel.width.extent)[1] // 4)
         self.rows, self.splits = self.batch * self.queries, minimum(ceil_divide(self.keys, _THREADS), _MOST_SPLITS)
-        self.choices = list(self._choices())
+        self.choices = list(self._choices(position is not None))
         size = 4 * (self.quads + 1) * self.splits * minimum(self.rows, _FEW_ROWS)
         is_split = any(is_split for _, is_split, _ in self.choices)
-        self.scratch = [Buffer(len(kernel.buffers), DType.float32, size, False)] * is_split
+        self.scratch = [Buffer(position, DType.float32, size, False)] if is_split and position else []
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -65,7 +65,7 @@ class FusedAttention:
             stages.append([replace(merges[is_split], limits=limits) for _, is_split, limits in self.choices])
         return stages
 
-    def _choices(self) -> Iterator[tuple[int, bool, Limits]]:
+    def _choices(self, may_split: bool) -> Iterator[tuple[int, bool, Limits]]:
         """The queries to a workgroup, whether the keys are split, and the sizes that this suits."""
         fewest, most = bounds(self.queries)
         has_cache = self.queries != self.keys
@@ -73,7 +73,7 @@ class FusedAttention:
         if has_cache and fewest <= 1 < most:
             counts.insert(0, (1, ((self.queries, 1),)))
         for count, limits in counts:
-            if has_cache and bounds(self.keys)[1] > _SHORT_CACHE and bounds(self.rows)[0] <= _FEW_ROWS:
+            if may_split and has_cache and bounds(self.keys)[1] > _SHORT_CACHE and bounds(self.rows)[0] <= _FEW_ROWS:
                 if bounds(self.keys)[0] <= _SHORT_CACHE:
                     yield count, False, (*limits, (self.keys, _SHORT_CACHE))
                 yield count, True, (*limits, (self.rows, _FEW_ROWS))

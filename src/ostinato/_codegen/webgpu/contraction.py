@@ -32,24 +32,24 @@ class _Choice:
 
 
 class Product:
-    """A contraction's stages and buffers. The last buffer is scratch memory if there are two stages."""
+    """A contraction's stages and buffers. Two stages need scratch memory, as buffer number `position`."""
 
-    def __init__(self, kernel: Contraction | BlockProduct, architecture: str) -> None:
+    def __init__(self, kernel: Contraction | BlockProduct, position: int | None, architecture: str) -> None:
         operands = DenseOperands(kernel) if isinstance(kernel, Contraction) else BlockOperands(kernel)
         self.kernel, self.operands, self.axes = kernel, operands, operands.batch + operands.rows + operands.columns
         quads, depth = (ceil_divide(volume(axes), 4) for axes in (operands.columns, operands.depth))
         batch = volume(operands.batch)
         self.problem = Problem(operands.vector, batch, volume(operands.rows), quads, depth, operands.grain)
-        self.choices = _choices(self.problem, architecture)
+        self.choices = _choices(self.problem, architecture, position is not None)
         rows = max((each.tiling.splits * each.most_rows for each in self.choices if each.tiling.splits > 1), default=0)
         size = rows * batch * volume(operands.columns)
-        self.scratch = Buffer(len(kernel.buffers), kernel.left.dtype, size, False) if rows else None
+        self.scratch = [Buffer(position, kernel.left.dtype, size, False)] if rows and position else []
 
     @property
     def buffers(self) -> list[Buffer]:
         packings = self.operands.packings
         own = [packings[each].holding(each) if each in packings else each for each in self.kernel.buffers]
-        return [*own, self.scratch] if self.scratch else own
+        return own + self.scratch
 
     def stages(self) -> list[list[Draft]]:
         shared = [*self.operands.functions(), self._multiply_add()]
@@ -59,9 +59,7 @@ class Product:
             tile = Tile(self.problem, choice.tiling)
             functions = finishes[choice.tiling.splits], *shared
             products.append(Draft.of(tile.code, tile.groups, functions, choice.limits))
-        return (
-            [products, [self._merge(self.scratch, choice) for choice in self.choices]] if self.scratch else [products]
-        )
+        return [products, *([self._merge(scratch, choice) for choice in self.choices] for scratch in self.scratch)]
 
     def _partial_offset(self, split: Dim) -> Dim:
         return split * volume(self.axes) + ravel(self.axes, extents(self.axes))
@@ -78,8 +76,8 @@ class Product:
     def _finish(self, splits: int) -> str:
         code, kernel, problem, dtype = Printer(), self.kernel, self.problem, self.kernel.left.dtype
         stores = kernel.stores
-        if self.scratch and splits > 1:
-            stores = (Store(self.scratch, self._partial_offset(local(splits, "split")), Accumulator(dtype)),)
+        if splits > 1:
+            stores = (Store(self.scratch[0], self._partial_offset(local(splits, "split")), Accumulator(dtype)),)
         stores = substitute(stores, self.operands.at_row)
         with code.block(f"fn finish(split: i32, batch: i32, row: i32, quad: i32, sums: {problem.vector})"):
             code.line(f"if (row >= {code.index(problem.rows)} || quad >= {code.index(problem.quads)}) {{ return; }}")
@@ -97,14 +95,14 @@ class Product:
         return code.text
 
 
-def _choices(problem: Problem, architecture: str) -> list[_Choice]:
+def _choices(problem: Problem, architecture: str, has_scratch: bool) -> list[_Choice]:
     fewest, most = bounds(problem.rows)
     batch = _usual(problem.batch, _USUAL_BATCH)
     quads, depth = _usual(problem.quads, _USUAL_SIZE), _usual(problem.depth, _USUAL_SIZE)
     choices: list[_Choice] = []
     for count in (*(count for count in _ROW_COUNTS[:-1] if fewest <= count < most), most):
         # Scratch memory has one size for all runs.
-        may_split = count <= _ROW_COUNTS[-1] and isinstance(problem.batch * problem.quads, int)
+        may_split = has_scratch and count <= _ROW_COUNTS[-1] and isinstance(problem.batch * problem.quads, int)
         rows = max(min(count, _ROW_COUNTS[-1]), fewest, 1)
         chosen = tiling.choose(architecture, batch, rows, quads, depth, problem.grain, may_split)
         if choices and choices[-1].tiling == chosen:

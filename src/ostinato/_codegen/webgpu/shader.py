@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ostinato._codegen.webgpu import library
 from ostinato._codegen.webgpu.bindings import Pieces, bind
@@ -64,9 +64,9 @@ def least_pieces(buffers: Iterable[Buffer]) -> dict[Buffer, range]:
     return {buffer: range(_piece_count(buffer, bounds(buffer.size)[0])) for buffer in buffers}
 
 
-def variants(name: str, drafts: Sequence[Draft], least: Pieces, target: Target) -> tuple[Variant, ...]:
+def variants(name: str, drafts: Sequence[Draft], least: Pieces, can_fault: bool, target: Target) -> tuple[Variant, ...]:
     """One for each draft. The last draft serves once more for buffers that have outgrown their bindings."""
-    needed = sum(map(len, least.values())) + any("&fault" in draft.source for draft in drafts)
+    needed = sum(map(len, least.values())) + can_fault
     if needed > bindings_allowed(target):
         raise Unsupported(
             f"kernel '{name}' needs {needed} bindings of at most {PIECE_BYTES >> 20} MiB each for its tensors, and "
@@ -75,6 +75,12 @@ def variants(name: str, drafts: Sequence[Draft], least: Pieces, target: Target) 
     most = _share_out(least, bindings_allowed(target) - needed)
     choices = [(draft, least) for draft in drafts] + [(drafts[-1], most)] * (most != least)
     return tuple(_variant(name, draft, pieces, target) for draft, pieces in choices)
+
+
+def in_step(stages: Sequence[Sequence[Variant]]) -> tuple[tuple[Variant, ...], ...]:
+    """Gives the variants of one number the same limits in all stages, since each takes up what the last has left."""
+    joint = [tuple(dict.fromkeys(limit for each in own for limit in each.limits)) for own in zip(*stages, strict=True)]
+    return tuple(tuple(replace(each, limits=limits) for each, limits in zip(stage, joint)) for stage in stages)
 
 
 def _piece_count(buffer: Buffer, size: int) -> int:
