@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ostinato._codegen import elementary
-from ostinato._codegen.cpu import attention, attention_tiles, contraction, pointwise, rowwise
+from ostinato._codegen.cpu import attention_tiles, contraction, pointwise, rowwise
+from ostinato._codegen.cpu.attention_split import Split
 from ostinato._codegen.cpu.costs import in_symbols
 from ostinato._codegen.cpu.emitter import Emitter
 from ostinato._codegen.cpu.loops import Function, Machine
+from ostinato._codegen.cpu.nibbles import Nibbles
 from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
 from ostinato._codegen.cpu.reciprocals import with_reciprocals
@@ -53,9 +55,9 @@ class LoopGenerator:
             case Contraction():
                 return self._contraction(contraction.with_fewest_batches(kernel), name, buffers)
             case BlockProduct():
-                return self._implement(kernel.decomposed(), name, buffers)
+                return self._block_product(Nibbles.of(kernel, self.machine, buffers), name)
             case Attention():
-                return Implementation((self._attention(kernel, name),))
+                return self._attention(kernel, name, buffers)
         return Implementation((self._stage(kernel, name),))
 
     def _stage(self, kernel: Kernel, name: str) -> tuple[Variant]:
@@ -100,21 +102,36 @@ class LoopGenerator:
         packings = {weights.position: lambda flat: panels.pack(winograd.weights(flat))}
         return Implementation(stages, packings, _scratch(*winograd.scratch))
 
-    def _attention(self, kernel: Attention, name: str) -> tuple[Variant, ...]:
+    def _block_product(self, product: Nibbles, name: str) -> Implementation:
+        kernel = product.kernel
+        packings = {table.position: product.pack_table for table in (kernel.scales, kernel.zeros) if table}
+        packings[kernel.codes.position] = product.pack_codes
+        stage = (self._variant(kernel, name, product.multiply),)
+        if product.rounded is None:
+            return Implementation((stage,), packings)
+        rounding = (self._variant(kernel, f"{name}_round", product.round_left),)
+        return Implementation((rounding, stage), packings, _scratch(product.rounded))
+
+    def _attention(self, kernel: Attention, name: str, buffers: int) -> Implementation:
         queries, lanes = in_symbols(kernel.queries.extent), self.machine.lanes()
-        fewest, most = bounds(queries)
-        choices: list[tuple[int, Lowering]] = [
-            (max(lanes // 8, 1), partial(attention.lower, kernel=kernel)),
-            (lanes, partial(attention_tiles.lower, kernel=kernel, across=1)),
-            (most, partial(attention_tiles.lower, kernel=kernel, across=2)),
-        ]
+        (fewest, most), split = bounds(queries), Split(kernel, max(lanes // 4, 1), buffers)
+        # Where the keys are the queries' own, few queries are little work anyway.
+        splits = fewest <= split.most and kernel.keys.extent != kernel.queries.extent
         variants: list[Variant] = []
-        for limit, lowering in choices:
-            if limit >= most:
-                return (*variants, self._variant(kernel, name, lowering))
-            if limit >= fewest:
-                variants.append(self._variant(kernel, name, lowering, (queries, limit)))
-        return tuple(variants)
+        for limit, across in (split.most, 0), (lanes, 1), (most, 2):
+            limits = ((queries, limit),) if limit < most else ()
+            if across and limit >= fewest:
+                lowering = partial(attention_tiles.lower, kernel=kernel, across=across)
+                variants.append(self._variant(kernel, name, lowering, *limits))
+            elif not across and splits:
+                variants += [replace(each, limits=limits) for each in self._stage(split.combined(), name)]
+            if variants and not limits:
+                break
+        if not splits:
+            return Implementation((tuple(variants),))
+        pieces = self._variant(kernel, f"{name}_pieces", split.attend, *variants[0].limits)
+        idle = (Variant(pieces.program, (0,)),) if pieces.limits else ()
+        return Implementation(((pieces, *idle), tuple(variants)), scratch=_scratch(split.records))
 
 
 def _scratch(*buffers: Buffer) -> tuple[Scratch, ...]:
