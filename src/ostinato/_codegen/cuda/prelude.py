@@ -79,7 +79,7 @@ def prefetch(buffer, threads, stretch, nbytes):
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
         "=r,l,r",
-        [buffer.to(tl.int64) + first, tl.minimum(nbytes - first, stretch)],
+        [buffer.to(tl.int64) + first, tl.minimum(nbytes - first, stretch).to(tl.int32)],
         tl.int32,
         False,
         1,
