@@ -50,15 +50,18 @@ class DType(Enum):
 
     @staticmethod
     def of(array: Array) -> "DType":
-        return DType.string if array.dtype.kind in "OSUT" else DType[array.dtype.name]
+        return DType.string if array.dtype.kind in "OSUT" else DType[(array.dtype.names or [array.dtype.name])[0]]
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.string:
             return np.dtype(object)
         if self is DType.bfloat16 or self.is_encoded:
-            import ml_dtypes
-
+            try:
+                import ml_dtypes
+            except ImportError:
+                # Pyodide has none. The compiler only moves these types' bits, and NumPy will not compute with a record.
+                return np.dtype([(self.name, f"V{self.itemsize}")])
             return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)
 

@@ -23,5 +23,5 @@ def strings(*, strings: Sequence[str], shape: Sequence[int]) -> Array:
 
 @hosted
 def pick(places: Array, *pool: Array) -> Array:
-    blank = np.array(["" if pool[0].dtype == object else 0], pool[0].dtype)
+    blank = np.array([""], object) if pool[0].dtype == object else np.zeros(1, pool[0].dtype)
     return np.concatenate([blank, *map(np.ravel, pool)])[places.ravel()].reshape(places.shape)

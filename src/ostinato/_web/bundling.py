@@ -21,12 +21,12 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+)\.mjs";\n', re.MULTILI
 _DOCUMENTATION = re.compile(r"^ */\*\*(?:(?!\*/).)*\*/\n|/\*\*(?:(?!\*/).)*\*/ ?", re.MULTILINE | re.DOTALL)
 
 
-def player(name: str, kind: str, providers: Sequence[str], files: Iterable[str], fingerprint: str = "") -> bytes:
+def player(name: str, kind: str, providers: Sequence[str], files: Iterable[str], compiler: object) -> bytes:
     """A build's entry. `kind` is "reduced" or "full", and names the module that opens its models."""
     urls = {json.dumps(file): f"new URL({json.dumps(f'./{file}')}, import.meta.url)" for file in files}
     build = {
         "name": json.dumps(name),
-        "fingerprint": json.dumps(fingerprint),
+        "compiler": json.dumps(compiler),
         "providers": _object({provider: PROVIDERS[provider] for provider in providers}, "  "),
         "openModel": f"open{kind.title()}",
         "files": _object(urls, "  "),

@@ -23,7 +23,7 @@ from ostinato._plan.cache import Cache
 from ostinato._plan.plan import Example, Plan, Target, steps
 from ostinato._web.format import FORMAT, Json, host_nodes, signature_json, to_bytes
 from ostinato._web.parts import part_json, write_kernels, write_weights
-from ostinato._web.site import Site
+from ostinato._web.site import Site, operator_name
 
 # Each provider's kernels, by the features that they need, best first.
 _KERNELS: dict[str, list[list[str]]] = {"webgpu": [[]], "wasm": [["relaxed"], []]}
@@ -52,13 +52,8 @@ def export_reduced(path: Path, site: Site, providers: Sequence[str], feeds: Sequ
     files.finish_reading()
     holds = {"providers": list(libraries), "declined": declined}
     holds |= {"operators": _operators(model), "types": sorted({dtype.name for dtype in _types(model, plans)})}
-    return site.publish(
-        "-".join(["ostinato", *re.findall("[a-z0-9]+", path.stem.lower()), *libraries]), "reduced", holds
-    )
-
-
-def operator_name(domain: str, operator: str) -> str:
-    return f"{domain}.{operator}" if domain else operator
+    name = "-".join(["ostinato", *re.findall("[a-z0-9]+", path.stem.lower()), *libraries])
+    return site.publish(name, "reduced", holds, list(site.sizes))
 
 
 def _compiled(files: ModelFiles, target: Target, examples: Sequence[Example], cache: Cache) -> Collection:

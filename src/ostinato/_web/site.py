@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,10 +28,10 @@ class Site:
     def write(self, name: str, data: bytes) -> None:
         self.sizes[name] = (self._draft / name).write_bytes(data)
 
-    def publish(self, name: str, kind: str, holds: Json, fingerprint: str = "") -> Json:
-        """Adds the player, and moves everything into place. `holds` goes into the manifest, which is returned."""
+    def publish(self, name: str, kind: str, holds: Json, assets: Sequence[str], compiler: Json | None = None) -> Json:
+        """Adds the player, which fetches `assets`, and moves all into place. `holds` goes into the manifest."""
         entry = ENTRIES[kind]
-        self.write(f"{entry}.mjs", bundling.player(name, kind, holds["providers"], list(self.sizes), fingerprint))
+        self.write(f"{entry}.mjs", bundling.player(name, kind, holds["providers"], assets, compiler))
         self.write(f"{entry}.d.mts", bundling.declarations(kind))
         exports = {".": {"types": f"./{entry}.d.mts", "default": f"./{entry}.mjs"}, "./*": "./*"}
         package = {"name": name, "version": "0.0.0", "private": True, "type": "module", "exports": exports}
@@ -68,6 +68,10 @@ def writing(folder: Path, replaces: bool) -> Iterator[Site]:
         shutil.rmtree(draft)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def operator_name(domain: str, operator: str) -> str:
+    return f"{domain}.{operator}" if domain else operator
 
 
 def _earlier_files(folder: Path) -> set[str]:

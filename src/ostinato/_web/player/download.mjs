@@ -2,6 +2,7 @@
 
 import { viewBytes } from "./dtypes.mjs";
 import { invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
+import { nodeModule } from "./node.mjs";
 
 /** @import { StoredFile } from "./format.mjs" */
 /** @import { Bytes } from "./internal.mjs" */
@@ -10,11 +11,6 @@ import { invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
 // Small enough to stay in the processor's cache while it is checked and copied.
 const BLOCK_BYTES = 256 << 10;
 const GOLDEN = 0x9e3779b1;
-
-/** A module of Node's, under a name that bundlers do not follow. @param {string} name @returns {Promise<any>} */
-export function nodeModule(name) {
-  return import(/* @vite-ignore */ /* webpackIgnore: true */ `node:${name}`);
-}
 
 /** In Node, text that is not a URL is a path. @param {string | URL} address @returns {Promise<URL>} */
 export async function resolveAddress(address) {
@@ -93,6 +89,16 @@ export async function stream(response, file, take) {
   }
   if (offset < file.bytes) throw damaged(`it has ${offset + filled} bytes of ${file.bytes}`);
   if (sum >>> 0 !== file.checksum) throw damaged("its checksum differs");
+}
+
+/** The whole of a file, checked. @param {Response} response @param {StoredFile} file @param {(bytes: number) => void} advance */
+export async function download(response, file, advance) {
+  const contents = new Uint8Array(file.bytes);
+  await stream(response, file, (block, offset) => {
+    contents.set(block, offset);
+    advance(block.length);
+  });
+  return contents;
 }
 
 /** The part of `parts.checksum` that is due to the words from number `first` on. @param {Int32Array} words @param {number} first */

@@ -1,6 +1,6 @@
 // A model's Plans for one device, with their kernels and weights loaded there.
 
-import { stream } from "./download.mjs";
+import { download, stream } from "./download.mjs";
 import { Route } from "./route.mjs";
 
 /** @import { Instruction, Part, Signature, Stretch } from "./format.mjs" */
@@ -43,9 +43,7 @@ export class Library {
     const weights = new Map();
 
     const loadKernels = async (/** @type {AbortSignal} */ signal) => {
-      const binary = new Uint8Array(kernels.bytes);
-      await stream(await fetcher(kernels.name, signal), kernels, (block, offset) => binary.set(block, offset));
-      advance(kernels.bytes);
+      const binary = await download(await fetcher(kernels.name, signal), kernels, advance);
       await device.addKernels(
         binary,
         part.plans.flatMap(({ body }) => certainKernels(body)),

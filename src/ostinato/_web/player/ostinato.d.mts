@@ -83,7 +83,7 @@ export declare namespace InferenceSession {
   type OutputLocation = "cpu" | "cpu-pinned" | "gpu-buffer";
 
   interface Progress {
-    /** The first two count bytes, with a total of 0 if the server gives none. The others go from 0 to 1. */
+    /** Downloads count bytes, with a total of 0 if it is unknown. "compile" goes from 0 to 1. */
     stage: "model" | "weights" | "compiler" | "compile";
     loaded: number;
     total: number;

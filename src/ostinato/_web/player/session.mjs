@@ -14,6 +14,7 @@ import {
 import { Profile } from "./profile.mjs";
 import { openLibrary } from "./providers.mjs";
 import { Runtime } from "./runtime.mjs";
+import { Turns } from "./turns.mjs";
 
 /** @import { Run } from "./attempt.mjs" */
 /** @import { Options } from "./internal.mjs" */
@@ -33,8 +34,8 @@ export class InferenceSession {
   #maxRecords;
   /** @type {Profile | null} */
   #profile;
-  /** Runs share an arena, so each waits for the one before. @type {Promise<unknown>} */
-  #turn = Promise.resolve();
+  /** Runs share an arena, so each waits for the one before. */
+  #turns = new Turns();
 
   /** @param {ModelSource} model @param {Options} options */
   static async create(model, options = {}) {
@@ -83,7 +84,7 @@ export class InferenceSession {
       control: options ?? {},
       timings: profile && [],
     };
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const outputs = await this.#execute(run);
       profile?.addRun(run.timings ?? [], run.graphId >= 0, this.#open.library.device.description);
       return outputs;
@@ -106,7 +107,7 @@ export class InferenceSession {
   }
 
   release() {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       this.#runtime?.release();
       this.#runtime = null;
     });
@@ -115,16 +116,6 @@ export class InferenceSession {
   get #open() {
     if (!this.#runtime) throw new OstinatoError("Fail", "the session has been released.");
     return this.#runtime;
-  }
-
-  /** @template T @param {() => Promise<T>} action */
-  #inTurn(action) {
-    const result = this.#turn.then(action);
-    this.#turn = result.then(
-      () => {},
-      () => {},
-    );
-    return result;
   }
 
   /** That WebGPU cannot compute a model may show only when a run has it compiled further. @param {Run} run */

@@ -1,0 +1,75 @@
+// Keeps a model's Plans in the browser's cache. Nothing that goes wrong there is an error: the entry is just missing.
+
+import { BUILD } from "./build.mjs";
+import { OstinatoError } from "./errors.mjs";
+
+/** @import { Part, Signature } from "./format.mjs" */
+/** @import { Bytes } from "./internal.mjs" */
+
+/** @typedef {{signature: Signature, parts: Part[]} | {declined: string}} Index */
+
+const CACHE_PREFIX = "ostinato-plans-";
+const MOST_CACHES = 16;
+// A cache's keys are URLs. None of these is ever fetched.
+const SHELF_URL = "https://ostinato.invalid/";
+
+/** Only a secure page has a cache. */
+export function hasCache() {
+  try {
+    return Boolean(globalThis.caches && globalThis.crypto?.subtle);
+  } catch {
+    return false;
+  }
+}
+
+/** @param {Bytes} bytes */
+export async function digestOf(bytes) {
+  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes), 0, 16);
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+export class Shelf {
+  #name;
+
+  /** @param {unknown} identity All that the Plans depend on, besides the compiler. */
+  static async of(identity) {
+    const text = JSON.stringify([BUILD.compiler?.fingerprint, identity]);
+    return new Shelf(CACHE_PREFIX + (await digestOf(new TextEncoder().encode(text))));
+  }
+
+  /** @param {string} name */
+  constructor(name) {
+    this.#name = name;
+  }
+
+  /** @returns {Promise<Index | null>} */
+  index() {
+    return this.file("index.json")
+      .then((response) => response.json())
+      .catch(() => null);
+  }
+
+  /** @param {string} name */
+  async file(name) {
+    const response = await caches.match(SHELF_URL + name, { cacheName: this.#name }).catch(() => null);
+    if (!response) throw new OstinatoError("NoSuchFile", `${name} has left the browser's cache.`);
+    return response;
+  }
+
+  /** The index comes last, so it never lists what is not there. @param {Index} index @param {Map<string, Bytes>} files */
+  async store(index, files) {
+    try {
+      const others = (await caches.keys()).filter((name) => name.startsWith(CACHE_PREFIX) && name !== this.#name);
+      await Promise.all(others.slice(0, 1 - MOST_CACHES).map((name) => caches.delete(name)));
+      const cache = await caches.open(this.#name);
+      for (const [name, bytes] of files) await cache.put(SHELF_URL + name, new Response(bytes));
+      await cache.put(`${SHELF_URL}index.json`, Response.json(index));
+    } catch {
+      await this.clear();
+    }
+  }
+
+  async clear() {
+    await caches.delete(this.#name).catch(() => {});
+  }
+}

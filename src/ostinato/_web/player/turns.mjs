@@ -1,0 +1,12 @@
+/** Runs actions one at a time, in the order given. */
+export class Turns {
+  /** @type {Promise<unknown>} */
+  #last = Promise.resolve();
+
+  /** @template T @param {() => Promise<T>} action */
+  take(action) {
+    const result = this.#last.then(action);
+    this.#last = Promise.allSettled([result]).then(() => {});
+    return result;
+  }
+}

@@ -1,0 +1,124 @@
+"""Fetches Pyodide and NumPy, and packs them with the compiler so that they start quickly."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ostinato._errors import Fail
+from ostinato._library.fingerprints import toolchain
+from ostinato._library.progress import report
+from ostinato._plan.cache import Cache, key_of
+
+PYODIDE, NUMPY = "314.0.8", "2.6.0rc1"
+_WHEEL_TAGS = "--python-version", "3.14", "--platform", "pyemscripten_2026_0_wasm32"
+
+RUNTIME = "pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm"
+STANDARD_LIBRARY, PACKAGES, LOCK = "python_stdlib.zip", "packages.zip", "pyodide-lock.json"
+
+_PACKAGE = Path(__file__).parents[1]
+_OURS = re.compile(
+    r"_[a-z]+\.py|_(host|ir|library|model|ops|passes|plan)/.*|_codegen/(?!cuda/).*|_devices/\w+\.py"
+    r"|_web/(__init__|format|parts|service)\.py"
+)
+_UNUSED_IN_NUMPY = re.compile(
+    r"numpy/(f2py|fft|polynomial|random|testing|_pyinstaller|_core/include|_core/lib)/|/tests/|_tests\.|\.pyi$|/$"
+)
+_Files = dict[str, bytes]
+
+
+def fingerprint() -> str:
+    return key_of(PYODIDE, NUMPY, toolchain("wasm"))
+
+
+def python_files(cache: Cache) -> _Files:
+    """Those of `RUNTIME`, the standard library, the packages, and a lock file that lists nothing."""
+    fetched = _remembered(cache, key_of("pyodide", PYODIDE, NUMPY), _fetch)
+    packed = _remembered(cache, key_of("pyodide packages", fingerprint()), lambda: _pack(fetched))
+    lock = {"info": json.loads(fetched[LOCK])["info"], "packages": {}}
+    return {**{name: fetched[name] for name in RUNTIME}, **packed, LOCK: json.dumps(lock).encode()}
+
+
+def _remembered(cache: Cache, key: str, make: Callable[[], _Files]) -> _Files:
+    blobs = cache.get(key) or cache.put(key, {name: memoryview(data) for name, data in make().items()})
+    return {name: bytes(blob) for name, blob in blobs.items() if name != "key"}
+
+
+def _fetch() -> _Files:
+    pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else ["pip"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        report(stage := "Fetching Pyodide and NumPy", 0, 2)
+        _run(f"fetch Pyodide {PYODIDE}", ["npm", "pack", "--ignore-scripts", f"pyodide@{PYODIDE}"], folder)
+        report(stage, 1, 2)
+        download = ["download", "--no-deps", "--only-binary=:all:", *_WHEEL_TAGS, f"numpy=={NUMPY}"]
+        _run(f"fetch NumPy {NUMPY} for Pyodide", [*pip, *download], folder)
+        report(stage, 2, 2)
+        files = {"numpy.whl": next(folder.glob("*.whl")).read_bytes()}
+        with tarfile.open(next(folder.glob("*.tgz"))) as archive:
+            for wanted in (*RUNTIME, STANDARD_LIBRARY, LOCK):
+                member = archive.extractfile(f"package/{wanted}")
+                assert member
+                files[wanted] = member.read()
+        return files
+
+
+def _pack(fetched: Mapping[str, bytes]) -> _Files:
+    """Compiling source is most of a start, and only Pyodide can write its own bytecode. So it runs once, in Node."""
+    report(stage := "Precompiling Python", 0, 1)
+    library = _unzipped(fetched[STANDARD_LIBRARY])
+    numpy = {name: data for name, data in _unzipped(fetched["numpy.whl"]).items() if not _UNUSED_IN_NUMPY.search(name)}
+    packages = numpy | dict(_compiler_source())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, data in {**fetched, PACKAGES: _zipped(packages, zipfile.ZIP_STORED)}.items():
+            (folder / file).write_bytes(data)
+        _run("precompile Python", ["node", str(Path(__file__).with_name("precompile.mjs"))], folder)
+        bytecode = _unzipped((folder / "bytecode.zip").read_bytes())
+
+    def compiled(files: _Files) -> bytes:
+        pairs = ((f"{name}c", bytecode[name]) if name in bytecode else (name, data) for name, data in files.items())
+        return _zipped(dict(pairs), zipfile.ZIP_DEFLATED)
+
+    report(stage, 1, 1)
+    return {STANDARD_LIBRARY: compiled(library), PACKAGES: compiled(packages)}
+
+
+def _compiler_source() -> Iterator[tuple[str, bytes]]:
+    # The package's own __init__ would import the runtime.
+    yield "ostinato/__init__.py", b""
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        if _OURS.fullmatch(name := path.relative_to(_PACKAGE).as_posix()):
+            yield f"ostinato/{name}", path.read_bytes()
+
+
+def _run(purpose: str, command: Sequence[str], folder: Path) -> None:
+    if not (program := shutil.which(command[0])):
+        raise Fail(f"cannot {purpose}: {command[0]} is not on PATH. The full build needs Node.js, npm and pip.")
+    done = subprocess.run([program, *command[1:]], cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        said = " ".join(done.stderr.split())[-600:]
+        raise Fail(f"cannot {purpose}: {Path(program).name} failed with status {done.returncode}: {said}")
+
+
+def _unzipped(data: bytes) -> _Files:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _zipped(files: Mapping[str, bytes], method: int) -> bytes:
+    """Without dates, so that equal files give equal archives."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data, method)
+    return buffer.getvalue()

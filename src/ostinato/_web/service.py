@@ -1,0 +1,97 @@
+"""What the full build's worker asks of Python. It keeps nothing between requests, so it can be stopped at any time.
+
+A request is Pyodide's copy of a message from player/compiler.mjs, and a reply is copied back.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ostinato import _host
+from ostinato._compiler import compile_model
+from ostinato._dtypes import Array, DType
+from ostinato._errors import NoSuchFile, OstinatoError
+from ostinato._library.signature import signature_of
+from ostinato._library.source import parse
+from ostinato._plan.bundle import weight_keys
+from ostinato._plan.codec import decode
+from ostinato._plan.plan import Example, Stored, Target
+from ostinato._web.format import Json, signature_json, to_bytes
+from ostinato._web.parts import part_json, write_kernels, write_weights
+
+
+def answer(operation: str, request: Json) -> Json:
+    try:
+        return {"result": {"compile": _compile, "call": _call}[operation](**request)}
+    except OstinatoError as error:
+        return {"error": type(error).__name__, "message": str(error)}
+    except MemoryError:
+        return {"error": "Fail", "message": "the compiler ran out of memory. Export a reduced build of this model."}
+
+
+def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings: str) -> Json:
+    """A part, with the weights that the player does not have yet."""
+    given = json.loads(settings)
+
+    def external_data(location: str) -> memoryview:
+        for path, data in external:
+            if path.removeprefix("./") == location.removeprefix("./"):
+                return data
+        raise NoSuchFile(f"the external data file {location!r} was not given. List it in the option externalData.")
+
+    parsed = parse(model, given["name"], external_data, dict(given["dimensions"]))
+    provider, architecture, features = given["target"]
+    # On WebAssembly, features change only the binary.
+    target = Target(provider, architecture, tuple(features) if provider == "webgpu" else ())
+    weights: dict[str, Array] = {}
+    plan = compile_model(parsed, target, weights, given["example"] and _example(given["example"]))
+    known = set(given["weights"])
+    files: dict[str, bytes] = {}
+    kernels = write_kernels([plan], features, files.__setitem__)
+    new = write_weights({key: weights[key] for key in weight_keys(plan) if key not in known}, files.__setitem__)
+    document = {"signature": signature_json(signature_of(parsed)), "part": part_json([plan], [kernels], new)}
+    return {"document": to_bytes(document).decode(), "files": list(files.items())}
+
+
+def _example(given: Json) -> Example:
+    shapes = {name: None if shape is None else tuple(shape) for name, shape in given["shapes"]}
+    return Example(shapes, {name: int(value) for name, value in given["values"]})
+
+
+def _call(request: str, values: list[Any]) -> list[Any]:
+    call = decode(json.loads(request))
+    subject = f"{call.origin.operator} node {call.origin.name!r}"
+    results = _host.call(call.function, list(map(_received, values)), call.attributes, subject)
+    return [
+        _sent(np.asarray(result, operand.dtype.numpy) if isinstance(operand, Stored) else result)
+        for operand, result in zip(call.results, results)
+    ]
+
+
+def _received(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_received, value))
+    # JavaScript's null is not None here.
+    if not isinstance(value, Mapping):
+        return None
+    if "keys" in value:
+        return dict(zip(value["keys"], value["values"]))
+    dtype, data = DType[value["dtype"]], value["data"]
+    flat = np.array(data, object) if dtype is DType.string else np.frombuffer(data, dtype.numpy)
+    return flat.reshape(value["dims"])
+
+
+def _sent(value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return list(map(_sent, value))
+    if isinstance(value, Mapping):
+        return {"keys": list(value), "values": list(value.values())}
+    dtype = DType.of(array := np.asarray(value))
+    data = array.ravel().tolist() if dtype is DType.string else array.tobytes()
+    return {"dtype": dtype.name, "dims": array.shape, "data": data}
