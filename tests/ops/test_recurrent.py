@@ -3,7 +3,7 @@ import pytest
 
 import ostinato
 from tests.ops.nodes import Weight, check, node
-from tests.support import agree, normal, session
+from tests.support import agree, assert_close, graph_id, normal, session
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -58,3 +58,10 @@ def test_a_length_past_the_end_is_refused():
     model, feed = node("GRU", *inputs("GRU", 1, lengths=np.int32([1, 6, 1])), **described("GRU"))
     with pytest.raises(ostinato.InvalidArgument, match="exceeds the number of steps"):
         session(model).run(None, feed)
+
+
+def test_a_long_sequence_gives_the_same_bits_replayed_and_step_by_step():
+    weights = (Weight(normal(2, 20, size) * 0.3) for size in (3, 5))
+    model, feed = node("LSTM", normal(700, 2, 3), *weights, outputs=3, hidden_size=5, direction="bidirectional")
+    ours = agree(model, feed, {"x0": normal(256, 2, 3)}, feed)
+    assert_close(ours.run(None, feed), ours.run(None, feed, graph_id(-1)), 0)

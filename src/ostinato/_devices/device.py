@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
@@ -96,6 +96,14 @@ class Queue(Protocol[Memory, Loaded, Record]):
     def replay(self, record: Record) -> None: ...
 
     def finish(self) -> None: ...
+
+
+@runtime_checkable
+class CountingQueue(Protocol[Memory, Record]):  # type: ignore[misc]
+    """A queue that can go round a loop without the host."""
+
+    def count(self, record: Record, sizes: Memory, position: int, numbers: range) -> None:
+        """Replays once for each number, which it first writes to the record's table of sizes."""
 
 
 class Device(Protocol[Memory, Loaded, Record]):

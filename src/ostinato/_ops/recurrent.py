@@ -19,11 +19,11 @@ from ostinato._ops.common import chosen, common_type, counted, one_of, require_s
 from ostinato._ops.registry import lowers
 from ostinato._ops.repetition import Round, repeat
 from ostinato._ops.scope import Scope
-from ostinato._ops.slicing import concat, narrowed
+from ostinato._ops.slicing import narrowed
 
 Activation = Callable[[Tensor], Tensor]
 # From a way to capture outer tensors, one step's share of the input's projection and the state, to the next state.
-Cell = Callable[[Activation, Tensor, Tensor], Tensor]
+Cell = Callable[..., list[Tensor]]
 
 
 def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
@@ -65,8 +65,8 @@ def rnn(
     layer = _Layer(x, w, r, bias, lengths, gates=1, **attributes)
     (f,) = layer.functions("Tanh")
 
-    def cell(capture: Activation, projected: Tensor, h: Tensor) -> Tensor:
-        return f(layer.clipped(projected + matmul(h, capture(layer.recurrence))))
+    def cell(capture: Activation, projected: Tensor, h: Tensor) -> list[Tensor]:
+        return [f(layer.clipped(projected + matmul(h, capture(layer.recurrence))))]
 
     return layer.run(scope, cell, layer.biases.sum(0), initial)
 
@@ -87,7 +87,7 @@ def gru(
     layer = _Layer(x, w, r, bias, lengths, gates=3, **attributes)
     f, g = layer.functions("Sigmoid", "Tanh")
 
-    def cell(capture: Activation, projected: Tensor, h: Tensor) -> Tensor:
+    def cell(capture: Activation, projected: Tensor, h: Tensor) -> list[Tensor]:
         def heard(state: Tensor, first: int, count: int) -> Tensor:
             weights, offsets = (layer.gates_of(capture(each), first, count) for each in (layer.recurrence, second_bias))
             return matmul(state, weights) + offsets
@@ -95,7 +95,7 @@ def gru(
         recurrent = heard(h, 0, 3 if linear_before_reset else 2)
         update, reset = (f(layer.clipped(layer.gates_of(projected, k) + layer.gates_of(recurrent, k))) for k in (0, 1))
         past = reset * layer.gates_of(recurrent, 2) if linear_before_reset else heard(reset * h, 2, 1)
-        return (1 - update) * g(layer.clipped(layer.gates_of(projected, 2) + past)) + update * h
+        return [(1 - update) * g(layer.clipped(layer.gates_of(projected, 2) + past)) + update * h]
 
     first_bias, second_bias = (narrowed(layer.biases, 0, k, 1) for k in (0, 1))
     return layer.run(scope, cell, first_bias, initial)
@@ -122,10 +122,8 @@ def lstm(
         require_shape(peepholes, (layer.directions, 3 * layer.hidden), "P")
         peepholes = widened(peepholes).reshape((layer.directions, 1, 3 * layer.hidden))
 
-    def cell(capture: Activation, projected: Tensor, state: Tensor) -> Tensor:
-        h, c = (narrowed(state, 0, k, 1) for k in (0, 1))
-        # Both halves of the state work the whole cell out, which makes it one kernel.
-        sums = (projected + matmul(h, capture(layer.recurrence))).broadcast_to((2, *projected.shape[1:]))
+    def cell(capture: Activation, projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        sums = projected + matmul(h, capture(layer.recurrence))
 
         def gate(k: int, seen: Tensor) -> Tensor:
             own = layer.gates_of(sums, k)
@@ -133,14 +131,14 @@ def lstm(
 
         kept = 1 - gate(0, c) if input_forget else gate(2, c)
         c = kept * c + gate(0, c) * g(layer.clipped(layer.gates_of(sums, 3)))
-        return where(_is_first(0), gate(1, c) * squash(c), c)
+        return [gate(1, c) * squash(c), c]
 
     return layer.run(scope, cell, layer.biases.sum(0), initial_h, initial_c)
 
 
 @dataclass
 class _Layer:
-    """What the three have in common. A state is [parts, directions, batch, hidden], with the output as part 0."""
+    """What the three have in common. A state has parts of [1, directions, batch, hidden], the output first."""
 
     x: Tensor
     w: Tensor
@@ -192,28 +190,29 @@ class _Layer:
         """The outputs of all steps, and then each part of the last state."""
         rows, weights = self.x.reshape((self.steps, 1, *self.x.shape[1:])), self.w.transpose((0, 2, 1))
         projected = matmul(rows, weights, self.dtype.compute) + bias
-        start, lengths = concat(*map(self._initial, initial), axis=0), self._checked_lengths()
+        start, lengths = list(map(self._initial, initial)), self._checked_lengths()
 
-        def step(capture: Activation, counter: Dim, state: Tensor) -> Tensor:
-            after = cell(capture, self._in_order(capture(projected), 1, lambda _: counter), state)
-            return after if lengths is None else where(self._is_live(capture(lengths), counter), after, state)
+        def step(capture: Activation, counter: Dim, state: Sequence[Tensor]) -> list[Tensor]:
+            after = cell(capture, self._in_order(capture(projected), 1, lambda _: counter), *state)
+            if lengths is not None:
+                after = [where(self._is_live(capture(lengths), counter), *pair) for pair in zip(after, state)]
+            return [part.broadcast_to(start[0].shape) for part in after]
 
         def round_(inner: Scope, counter: Symbol, carried: Sequence[Value]) -> Round:
-            assert isinstance(carried[0], Tensor)
-            state = step(inner.capture, counter, carried[0]).broadcast_to(start.shape)
-            return Round([state], [_part(state, 0)])
+            state = step(inner.capture, counter, _tensors(carried))
+            return Round(state, [_only(state[0])])
 
         if self.steps == 1:
             last = step(lambda x: x, 0, start)
-            return self._results(narrowed(last, 0, 0, 1), last, lengths)
-        last, outputs = (each for each in repeat(scope, self.steps, [start], round_) if isinstance(each, Tensor))
+            return self._results(last[0], last, lengths)
+        *last, outputs = _tensors(repeat(scope, self.steps, start, round_))
         return self._results(self._in_order(outputs, self.steps, lambda i: i), last, lengths)
 
-    def _results(self, y: Tensor, last: Tensor, lengths: Tensor | None) -> list[Tensor]:
+    def _results(self, y: Tensor, last: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
         if lengths is not None:
             times = tabulate(DType.int32, (self.steps, 1, 1, 1), lambda time, *_: scalar(time, DType.int32))
-            y, last = where(times < lengths, y, 0), where(lengths > 0, last, 0)
-        parts = (self._swapped(_part(last, k), "a state") for k in range(1 + (self.gates == 4)))
+            y, last = where(times < lengths, y, 0), [where(lengths > 0, part, 0) for part in last]
+        parts = (self._swapped(_only(part), "a state") for part in last)
         return [each.stored_as(self.dtype) for each in (y.transpose((2, 0, 1, 3)) if self.layout else y, *parts)]
 
     def _either_way(self, direction: Dim, step: Dim, element: Callable[[Dim], Expr]) -> Expr:
@@ -251,14 +250,14 @@ class _Layer:
         return x.transpose((1, 0, 2)) if one_of("layout", self.layout, 0, 1) else x
 
 
-def _part(state: Tensor, part: int) -> Tensor:
-    return tabulate(state.dtype, state.shape[1:], lambda *index: state[(part, *index)])
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
 
 
-def _is_first(axis: int) -> Tensor:
-    """Tells apart the two places on an axis of a state."""
-    return tabulate(DType.bool, (2, *[1] * (3 - axis)), lambda i, *_: holds([-i]))
+def _only(part: Tensor) -> Tensor:
+    return tabulate(part.dtype, part.shape[1:], lambda *index: part[(0, *index)])
 
 
 def _by_direction(forward: Activation, backward: Activation, x: Tensor) -> Tensor:
-    return forward(x) if forward(x) is backward(x) else where(_is_first(1), forward(x), backward(x))
+    is_forward = tabulate(DType.bool, (2, 1, 1), lambda direction, *_: holds([-direction]))
+    return forward(x) if forward(x) is backward(x) else where(is_forward, forward(x), backward(x))

@@ -13,6 +13,7 @@ from ostinato._profiler.entries import Called, Launched, Reading, Reduction, Run
 from ostinato._profiler.gauges import Gauged, can_be_tapped, end_named, gauges_of
 from ostinato._profiler.profiles import Profile, begin_entry, registry
 from ostinato._profiler.twin import Twin, make_twin
+from ostinato._runtime.rounds import Rounds
 from ostinato._runtime.route import Leg
 from ostinato._runtime.run import Control, Destination, Run
 from ostinato._runtime.runtime import Runtime
@@ -95,6 +96,9 @@ class ProfiledRun(Run):
         for gauged, (_, result) in zip(rig, twin.taps):
             value = arena.read(result, np.empty(1, gauged.dtype.numpy))
             self._readings.append(Reading(gauged.tap.reduction, gauged.elements, value))
+
+    def _repeat(self, leg: Leg, rounds: Rounds) -> None:
+        self._launch_each(leg, rounds)
 
     def _compute(self, call: HostCall, arguments: list[Any]) -> list[Any]:
         start = time.perf_counter_ns()

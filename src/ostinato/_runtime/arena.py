@@ -6,11 +6,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from ostinato._devices.device import Launch, Queue, Work
+from ostinato._devices.device import CountingQueue, Launch, Queue, Work
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail, InvalidArgument
 from ostinato._ir.dim import MAX_SIZE
@@ -18,6 +18,7 @@ from ostinato._plan.plan import Location, Segment, Slot
 from ostinato._runtime.memo import Memo
 from ostinato._runtime.records import Records
 from ostinato._runtime.resident import Resident
+from ostinato._runtime.rounds import Rounds
 from ostinato._runtime.route import Route
 from ostinato._runtime.sharing import Loan
 from ostinato._runtime.sizing import Sized, Stage
@@ -59,6 +60,7 @@ class Arena:
     def __init__(self, route: Route, resident: Resident, records: Records) -> None:
         self.resident = resident
         self.queue = resident.device.queue()
+        self.can_count = isinstance(self.queue, CountingQueue)
         self.in_flight: list[object] = []
         self.bound: Memo[Hashable, Bound] = Memo(_BINDINGS_REMEMBERED)
         self.loan: Loan | None = None
@@ -142,6 +144,16 @@ class Arena:
             record = self._records.find(bound, graph_id)
             self.in_flight.append(record)
             self.queue.replay(record)
+
+    def count(self, bound: Bound, rounds: Rounds, graph_id: int) -> None:
+        """Replays a loop's rounds in one call."""
+        port, record = bound.port, self._records.find(bound, graph_id)
+        self.set_sizes(port, rounds.first)
+        if port.faults:
+            self.suspects.add(port)
+        self.in_flight.append(record)
+        port.sizes = ()
+        cast(CountingQueue[Any, Any], self.queue).count(record, port.table, rounds.loop.position, rounds.numbers)
 
     def settle(self) -> None:
         """Waits for the queue, and raises if a kernel has met a fault."""

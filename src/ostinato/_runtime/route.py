@@ -32,6 +32,7 @@ from ostinato._plan.plan import (
 from ostinato._runtime.entrance import Entrance, Room, Shapes, Symbols, equality
 from ostinato._runtime.formula import Formula, Values, formula, shapes_formula
 from ostinato._runtime.memo import Memo
+from ostinato._runtime.rounds import MOST_ROUNDS, Counted, Rounds
 from ostinato._runtime.sizing import Sized, Stage
 
 Learned: TypeAlias = tuple[tuple[str, int], ...]
@@ -53,6 +54,10 @@ class _Point:
         return Stage(self.instruction)
 
     @cached_property
+    def counted(self) -> Counted | None:
+        return Counted.of(self.instruction) if isinstance(self.instruction, Loop) else None
+
+    @cached_property
     def formula(self) -> Formula:
         return formula(_dims(self.instruction))
 
@@ -67,13 +72,13 @@ class _Point:
 class Leg:
     """Segments to launch, and then a `stop`.
 
-    That is a check that failed, a refusal, an instruction that needs tensors, a loop's next turn, or None at the end
+    That is a check that failed, a refusal, an instruction that needs tensors, a loop's next turns, or None at the end
     of the Plan, where `shapes` has those of the outputs.
     """
 
     values: Symbols
     segments: tuple[Sized, ...] = ()
-    stop: Check | Refusal | Fetch | HostCall | Loop | None = None
+    stop: Check | Refusal | Fetch | HostCall | Loop | Rounds | None = None
     resume: _Point | None = None
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -141,6 +146,11 @@ class Route:
                     pass
                 case Branch():
                     following = point.taken
+                case Loop() if loop := point.counted:
+                    first = values[loop.counter]
+                    numbers = range(first, first + min(point.formula(values)[0] + 1, MOST_ROUNDS))
+                    later = values.extended([(loop.counter, numbers.stop)])
+                    return Leg(later, _sized(passed), Rounds(loop, values, numbers), point)
                 case Loop():
                     return Leg(values, _sized(passed), instruction, point.taken)
                 case Refusal():

@@ -20,6 +20,7 @@ from ostinato._runtime.arena import Arena
 from ostinato._runtime.entrance import Symbols
 from ostinato._runtime.formula import Values
 from ostinato._runtime.results import misfit, sizes_found
+from ostinato._runtime.rounds import Rounds
 from ostinato._runtime.route import Learned, Leg, Route, Start, explain
 from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.search import CannotShare, further_starts, storing
@@ -106,6 +107,16 @@ class Run:
         arena.set_sizes(bound.port, sized)
         arena.launch(bound, self._graph_id)
 
+    def _repeat(self, leg: Leg, rounds: Rounds) -> None:
+        if self._graph_id >= 0 and self._arena.can_count:
+            self._arena.count(self._arena.bind(rounds.first), rounds, self._graph_id)
+        else:
+            self._launch_each(leg, rounds)
+
+    def _launch_each(self, leg: Leg, rounds: Rounds) -> None:
+        for sized in rounds.each:
+            self._launch(leg, sized)
+
     def _follow(self, leg: Leg) -> Leg:
         """Goes to the end of the Plan, or to a check that fails."""
         arena = self._arena
@@ -130,6 +141,8 @@ class Run:
                 return leg
             learned: Learned = ()
             match leg.stop:
+                case Rounds():
+                    self._repeat(leg, leg.stop)
                 case Fetch():
                     learned = self._fetch(leg.stop, leg.values)
                 case HostCall():

@@ -78,7 +78,7 @@ class Stage:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         variants = [(variant.grid, variant.limits) for step in segment.steps for variant in step.variants]
-        self._symbols = find((*variants, *segment.needs.values()), Symbol)
+        self.symbols = find((*variants, *segment.needs.values()), Symbol)
         self._sizes = formula(segment.sizes)
         self._bindings: Memo[tuple[Range, ...], Binding] = Memo(_CLASSES_REMEMBERED)
 
@@ -88,17 +88,17 @@ class Stage:
             size, dim = max(zip(sizes, self.segment.sizes), key=lambda pair: abs(pair[0]))
             raise InvalidArgument(f"the size {dim} comes to {size}, which does not fit 32 bits. Run smaller inputs.")
         try:
-            binding = self._binding(tuple([size_class(values[symbol.name]) for symbol in self._symbols]))
+            binding = self._binding(tuple([size_class(values[symbol.name]) for symbol in self.symbols]))
         except InvalidArgument:
             # The top of the class may pass a limit that these very sizes keep to.
-            binding = self._binding(tuple([(values[symbol.name],) * 2 for symbol in self._symbols]))
+            binding = self._binding(tuple([(values[symbol.name],) * 2 for symbol in self.symbols]))
         return Sized(binding, sizes, values)
 
     def _binding(self, classes: tuple[Range, ...]) -> Binding:
         return self._bindings.get(classes) or self._bindings.remember(classes, self._bind(classes))
 
     def _bind(self, classes: tuple[Range, ...]) -> Binding:
-        ranges = {symbol.name: _within(symbol, *found) for symbol, found in zip(self._symbols, classes)}
+        ranges = {symbol.name: _within(symbol, *found) for symbol, found in zip(self.symbols, classes)}
 
         @cache
         def most(dim: Dim) -> int:

@@ -74,6 +74,11 @@ class CpuQueue:
             self._team.start()
         self._team.run(*record.arguments)
 
+    def count(self, record: Record, sizes: Memory, position: int, numbers: range) -> None:
+        if not self._team.is_started:
+            self._team.start()
+        self._team.count(*record.arguments, sizes.address + 4 * position, numbers.start, numbers.stop)
+
     def finish(self) -> None:
         pass
 

@@ -43,6 +43,21 @@ exit:
   ret void
 }
 
+; Runs the steps once for each number from %first, which is less than %stop.
+define void @count(ptr %team, ptr %steps, i64 %count, ptr %stamps, ptr %counter, i32 %first, i32 %stop) nounwind {
+entry:
+  br label %round
+round:
+  %number = phi i32 [%first, %entry], [%next, %round]
+  store i32 %number, ptr %counter
+  call void @run(ptr %team, ptr %steps, i64 %count, ptr %stamps)
+  %next = add i32 %number, 1
+  %is_over = icmp eq i32 %next, %stop
+  br i1 %is_over, label %exit, label %round
+exit:
+  ret void
+}
+
 ; While another run has the team, this one works alone.
 define internal void @lead(ptr %team, ptr %step) nounwind {
 entry:

@@ -19,6 +19,7 @@ from ostinato._devices.cpu.linker import link
 # In words of 8 bytes.
 _HEADER, _SEAT = 32, 16
 _ALIGNMENT = 128
+_EXPORTS = "run", "count", "serve"
 
 _POSIX = """
 declare i32 @sched_yield()
@@ -82,6 +83,7 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size = size
         self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(_code()["run"])
+        self.count = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_int32] * 2)(_code()["count"])
         self.is_started = size == 1
         # Workers may still be watching this memory while the interpreter shuts down, so it is never freed.
         words = _HEADER + size * _SEAT
@@ -141,10 +143,10 @@ def source(system: str, is_arm: bool) -> str:
 @cache
 def _code() -> dict[str, int]:
     locks = {name: _address(f"PyThread_{name}") for name in ("acquire_lock", "release_lock")}
-    library = link(source(SYSTEM, platform.machine().lower() in ("aarch64", "arm64")), ["run", "serve"], locks)
+    library = link(source(SYSTEM, platform.machine().lower() in ("aarch64", "arm64")), _EXPORTS, locks)
     # Unloading the code would pull it from under the workers.
     library.detach()
-    return {name: library[name] for name in ("run", "serve")}
+    return {name: library[name] for name in _EXPORTS}
 
 
 def _address(name: str) -> int:

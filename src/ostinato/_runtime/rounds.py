@@ -1,0 +1,57 @@
+"""Loops whose rounds differ only in their counter, as a recurrent layer's do, so that a device can count by itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ostinato._ir.dim import Dim, Symbol
+from ostinato._ir.term import find
+from ostinato._plan.plan import Assign, Loop, Segment
+from ostinato._runtime.entrance import Symbols
+from ostinato._runtime.sizing import Sized, Stage
+
+# A run can be terminated after this many.
+MOST_ROUNDS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Counted:
+    """A loop of one segment, whose table of sizes has the counter at `position`."""
+
+    stage: Stage
+    counter: str
+    position: int
+
+    @staticmethod
+    def of(loop: Loop) -> Counted | None:
+        match loop.body:
+            case Segment() as segment, Assign(symbols) if len(symbols) == 1:
+                ((name, following),) = symbols.items()
+                counter = following - 1
+            case _:
+                return None
+        if not isinstance(counter, Symbol) or counter.name != name or counter not in segment.sizes:
+            return None
+        stage = Stage(segment)
+        others: list[Dim] = [loop.condition + counter, *(size for size in segment.sizes if size is not counter)]
+        if any(symbol.name == name for symbol in find((*others, *stage.symbols), Symbol)):
+            return None
+        return Counted(stage, name, segment.sizes.index(counter))
+
+
+@dataclass(frozen=True, eq=False)
+class Rounds:
+    """Some rounds of a loop, the first of which has `values`."""
+
+    loop: Counted
+    values: Symbols
+    numbers: range
+
+    @cached_property
+    def first(self) -> Sized:
+        return self.loop.stage.sized(self.values)
+
+    @cached_property
+    def each(self) -> list[Sized]:
+        return [self.loop.stage.sized(self.values.extended([(self.loop.counter, number)])) for number in self.numbers]
