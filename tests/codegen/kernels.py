@@ -290,6 +290,7 @@ KERNELS = {
     "int64_product": (product(DType.int64, DType.int64, depth=30), [3]),
     "free_product": (product(HALF, HALF, rows=3, columns=n + 1, depth=n, batch=2, constant=False), [0, 1, 150]),
     "large_product": (product(FLOAT, FLOAT, columns=130, depth=400), [3, 200]),
+    "wide_product": (product(FLOAT, FLOAT, columns=613, depth=101), [0, 1]),
     "batched_product": (product(FLOAT, FLOAT, rows=11, columns=64, depth=7, batch=3), [0]),
     "vector_product": (product(FLOAT, FLOAT, rows=1, depth=n, constant=False), [0, 50]),
     "transposed_product": (transposed_product(), [1, 13]),

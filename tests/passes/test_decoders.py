@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ostinato._compiler import compile_model
+from ostinato._devices.cpu import target_for
 from ostinato._model.reader import read_model
 from ostinato._plan.plan import Example, Shared, Target, steps
 from tests.support import assert_close, build, normal, reference, session
@@ -70,3 +71,30 @@ def test_a_cache_that_grows_in_place_gives_the_same_answers(body, dtype, provide
         expected = theirs.run(None, feed | past)
         assert_close(binding.copy_outputs_to_cpu(), expected, 3e-3 if dtype is np.float16 else 1e-4)
         past = dict(zip(past, expected[1:]))
+
+
+def test_weights_that_were_bfloat16_take_half_the_memory_and_lose_nothing():
+    exact = (normal(300, 400).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    almost = exact.copy()
+    almost[-1, -1] += 2**-20
+    for w, itemsize in (exact, 2), (almost, 4):
+        model, stored = build("g (float[N, 300] x) => (float[N, 400] y) { y = MatMul(x, w) }", w=w), {}
+        compile_model(read_model(model), target_for("avx2", {}), stored)
+        assert sum(each.nbytes for each in stored.values()) // w.size == itemsize
+        ours, identity = session(model), np.eye(300, dtype=np.float32)
+        for rows in slice(None), slice(-1, None):
+            np.testing.assert_array_equal(ours.run(None, {"x": identity[rows]})[0], w[rows])
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_weights_of_4_bits_stay_so_and_are_as_exact_as_onnxruntimes(level, provider):
+    def model(level):
+        product = f"com.microsoft.MatMulNBits<K = 256, N = 96, block_size = 32, accuracy_level = {level}>(x, b, s)"
+        codes = np.random.default_rng(0).integers(0, 256, (96, 8, 16), np.uint8)
+        return build(f"g (float[N, 256] x) => (float[N, 96] y) {{ y = {product} }}", b=codes, s=normal(96, 8))
+
+    ours, feed, stored = session(model(level), provider), {"x": normal(9, 256) ** 3}, {}
+    compile_model(read_model(model(level)), target_for("avx2", {}), stored)
+    assert sum(each.nbytes for each in stored.values()) == 96 * 8 * (16 + 4)
+    (exact,), (rounded,) = (reference(model(each)).run(None, feed) for each in (0, level))
+    assert_close(ours.run(None, feed), [exact], max(np.linalg.norm(rounded - exact) / np.linalg.norm(exact), 1e-5))

@@ -43,6 +43,7 @@ class Buffer(Term):
     """`size` elements of a storage type. A `constant` one holds weights, which no kernel writes.
 
     It `is_small` if they are int8 within 64 of zero, as a quantiser leaves them when asked to reduce their range.
+    It `fits_bfloat16` if they are float32 whose low halves are all zero, as in a model that was trained in bfloat16.
     """
 
     is_leaf: ClassVar[bool] = True
@@ -51,6 +52,7 @@ class Buffer(Term):
     size: Dim
     constant: bool
     is_small: bool = False
+    fits_bfloat16: bool = False
 
     def __repr__(self) -> str:
         return f"buffer{self.position}"

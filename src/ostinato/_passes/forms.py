@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
+from ostinato._dtypes import Array
 from ostinato._ir import kernel as kernels
 from ostinato._ir.dim import Axis, Dim, Shape, evaluate
 from ostinato._ir.index import at, axes_of, extents, loops, ravel, volume
@@ -24,6 +27,7 @@ _SHORT_FOLD = 8
 _SHORT_WINDOW = 256
 # With fewer channels than this, as in an image, a convolution gains nothing from having them last.
 _FEW_CHANNELS = 8
+_GLANCE = 256
 
 
 class Memory(Protocol):
@@ -174,8 +178,16 @@ def _own_weights(read: Read, axes: Axes, memory: Memory) -> Read:
         source = memory.arranged(source, row_major(len(shape)))
     buffer = source.buffer
     if buffer.constant:
-        buffer = memory.buffers.constant(buffer.dtype, memory.buffers.contents[buffer]).buffer
+        weights = memory.buffers.contents[buffer]
+        buffer = replace(memory.buffers.constant(buffer.dtype, weights).buffer, fits_bfloat16=_fits_bfloat16(weights))
+        memory.buffers.contents[buffer] = weights
     return Read(read.dtype, (), buffer, ravel(axes, shape))
+
+
+def _fits_bfloat16(weights: Array) -> bool:
+    """A look at the first few settles it for most."""
+    parts = (weights[:_GLANCE], weights) if weights.dtype == np.float32 else ()
+    return bool(parts) and not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts)
 
 
 def _attention(tensor: Attention, memory: Memory, score: Expr) -> Form:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ostinato._codegen import elementary
-from ostinato._codegen.cpu import attention_tiles, contraction, pointwise, rowwise
+from ostinato._codegen.cpu import attention_tiles, contraction, one_row, pointwise, rowwise
 from ostinato._codegen.cpu.attention_split import Split
 from ostinato._codegen.cpu.costs import in_symbols
 from ostinato._codegen.cpu.emitter import Emitter
@@ -81,12 +81,20 @@ class LoopGenerator:
             stages = self._stage(copy, f"{name}_widen"), self._tiled(wide, name, panels, source)
             return Implementation(stages, {source.position: panels.pack}, _scratch(wide.left.buffer))
         if is_packed_ahead(kernel) and volume(kernel.columns) != 1:
-            return Implementation((self._tiled(kernel, name, panels, source),), {source.position: panels.pack})
+            return Implementation((self._with_weights(kernel, name, panels),), {source.position: panels.pack})
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:
             return Implementation((self._stage(_untiled(kernel), name),))
         packed = Buffer(buffers, source.dtype, panels.size, False)
         stages = self._stage(panels.packing(kernel, packed), f"{name}_pack"), self._tiled(kernel, name, panels, packed)
         return Implementation(stages, scratch=_scratch(packed))
+
+    def _with_weights(self, kernel: Contraction, name: str, panels: Panels) -> tuple[Variant, ...]:
+        if not one_row.suits(kernel, panels):
+            return self._tiled(kernel, name, panels, kernel.right.buffer)
+        rows, lowering = in_symbols(volume(kernel.rows)), partial(one_row.lower, kernel=kernel, panels=panels)
+        if bounds(rows)[1] <= 1:
+            return (self._variant(kernel, name, lowering),)
+        return self._variant(kernel, name, lowering, (rows, 1)), *self._tiled(kernel, name, panels, kernel.right.buffer)
 
     def _tiled(self, kernel: Contraction, name: str, panels: Panels, packed: Buffer) -> tuple[Variant]:
         return (self._variant(kernel, name, partial(contraction.lower, kernel=kernel, panels=panels, packed=packed)),)

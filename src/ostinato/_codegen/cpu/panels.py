@@ -10,13 +10,14 @@ import numpy as np
 from ostinato._codegen.cpu.loops import Machine
 from ostinato._codegen.cpu.nests import merged, spread
 from ostinato._dtypes import Array, DType
-from ostinato._ir.dim import Axis, Dim, ceil_divide, known_factor, less_than, product
+from ostinato._ir.dim import Axis, Dim, bounds, ceil_divide, known_factor, less_than, product
 from ostinato._ir.index import loops, ravel, stride, volume
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
 from ostinato._ir.term import substitute
 
 _VECTORS = 3
+_LARGE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Panels:
         # A product of integers needs a register of its own.
         width = _width(volume(columns), lanes, 2 if bundle > 1 and machine.registers <= 16 else _VECTORS)
         if bundle == 1:
-            return Panels(kernel.batch, groups, columns, kernel.depth, width, kernel.right.buffer.dtype, 1)
+            return Panels(kernel.batch, groups, columns, kernel.depth, width, stored_type(kernel.right.buffer), 1)
         depth = *kernel.depth[:-1], Axis(kernel.depth[-1].extent // bundle, "bundle")
         return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle)
 
@@ -72,6 +73,7 @@ class Panels:
         if self.bundle > 1:
             bundles = weights.reshape(batch * depth, self.bundle, groups * columns).transpose(1, 0, 2)
             weights = np.stack(list(bundles), axis=-1).view(self.dtype.numpy)
+        weights = stored(weights, self.dtype)
         source = weights.reshape(batch, depth, groups, columns).transpose(0, 2, 1, 3)
         packed = np.zeros((batch, groups, count, depth, width), weights.dtype)
         for panel in range(count):
@@ -87,6 +89,16 @@ class Panels:
         value = masked(kernel.right, (less_than(column, volume(self.columns)),))
         offset = ravel(axes, [axis.extent for axis in axes])
         return Pointwise((Store(packed, offset, substitute(value, spread(column, self.columns))),), axes)
+
+
+def stored_type(weights: Buffer) -> DType:
+    """Large weights that lose nothing by it take half the memory, and so half the time where there are few rows."""
+    return DType.bfloat16 if weights.fits_bfloat16 and bounds(weights.size)[0] >= _LARGE else weights.dtype
+
+
+def stored(weights: Array, dtype: DType) -> Array:
+    """Flat weights in their `stored_type`."""
+    return weights.view(np.uint16)[1::2] if dtype is DType.bfloat16 and weights.dtype == np.float32 else weights
 
 
 def is_packed_ahead(kernel: Contraction) -> bool:

@@ -57,7 +57,8 @@ class WidePanel:
 
     @staticmethod
     def of(code: Emitter, dtype: DType, size: Dim) -> WidePanel | None:
-        if _is_slow(dtype, code.machine) and isinstance(size, int) and 4 * size <= _MOST_PANEL_BYTES:
+        is_costly = dtype is DType.bfloat16 or _is_slow(dtype, code.machine)
+        if is_costly and isinstance(size, int) and 4 * size <= _MOST_PANEL_BYTES:
             return WidePanel(code, size)
         return None
 

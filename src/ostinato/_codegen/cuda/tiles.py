@@ -167,7 +167,10 @@ def _for_tensor_cores(problem: Problem, chip: Chip) -> Iterator[Tile]:
             for each in shapes_of_warps:
                 for stages in {min(steps + 1, 8, chip.shared_bytes // share // stage) for share in (1, 2, 4)} - {0, 1}:
                     yield replace(each, stages=stages)
-                    if 0 < problem.weight_bits * problem.columns * problem.depth * problem.batch < 2**27 and chip.has_dependent_launch:
+                    if (
+                        0 < problem.weight_bits * problem.columns * problem.depth * problem.batch < 2**27
+                        and chip.has_dependent_launch
+                    ):
                         yield replace(each, stages=stages, prefetch=True)
                 roomy = steps * stage <= min(warps * 24 * 1024, chip.shared_bytes * 3 // 4)
                 if problem.fixed and problem.tensor_cores and steps <= 12 and roomy:
