@@ -12,11 +12,16 @@ demo: $(DEMO)/ready
 test: lint
 	$(TEST)/bin/pytest -n 2 --dist worksteal
 
-lint: $(TEST)/ready
+lint: $(TEST)/ready node_modules/ready
 	$(TEST)/bin/ruff check
 	$(TEST)/bin/ruff format --check
 	$(TEST)/bin/mypy
 	$(TEST)/bin/lint-imports
+	npm run --silent lint
+
+node_modules/ready: package-lock.json
+	npm ci --silent --ignore-scripts
+	touch $@
 
 $(DEMO)/ready: WANTED = --editable '.[$(DEMO_EXTRAS)]' --group demo
 $(TEST)/ready: WANTED = --editable '.[cuda,hub,ray,webgpu]' --group test

@@ -22,7 +22,7 @@ def export_full(site: Site) -> Json:
     holds = {
         "providers": list(bundling.PROVIDERS),
         "operators": sorted(operator_name(*key) for key in registry.LOWERINGS),
-        "types": sorted(dtype.name for dtype in DType if not dtype.name.startswith("complex")),
+        "types": sorted(dtype.name for dtype in DType),
         "pyodide": pyodide.PYODIDE,
         "numpy": pyodide.NUMPY,
     }

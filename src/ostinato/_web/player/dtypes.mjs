@@ -21,6 +21,8 @@ export const ARRAYS = new Map([
     float16: globalThis.Float16Array ?? Uint16Array,
     bfloat16: Uint16Array,
     int4: Int8Array,
+    complex64: Float32Array,
+    complex128: Float64Array,
   }),
   ...`${BYTE_SIZED} ${FLOAT8}`.split(" ").map((type) => /** @type {const} */ ([type, Uint8Array])),
 ]);
@@ -28,6 +30,11 @@ export const ARRAYS = new Map([
 /** Whether a Tensor holds two to a byte. Kernels hold one. @param {string} type */
 export function isPacked(type) {
   return type === "int4" || type === "uint4";
+}
+
+/** Of a Tensor's data. @param {string} type @param {number} size */
+export function dataLength(type, size) {
+  return isPacked(type) ? Math.ceil(size / 2) : type.startsWith("complex") ? 2 * size : size;
 }
 
 /** @param {readonly number[]} dims */

@@ -2,7 +2,7 @@
 
 import { askPython } from "./compiler.mjs";
 import { chunksOf, openSource } from "./download.mjs";
-import { Declined, isNamed, messageOf } from "./errors.mjs";
+import { Declined, isNamed } from "./errors.mjs";
 import { dimensionOverrides } from "./options.mjs";
 import { exportedSource, isExported } from "./reduced.mjs";
 import { digestOf, hasCache, Shelf } from "./shelf.mjs";
@@ -84,8 +84,8 @@ class CompiledSource {
         library.signature = index.signature;
         for (const part of index.parts) await library.add(part, (name) => shelf.file(name), this.#options.onProgress);
       } catch (error) {
+        // What is missing or damaged is compiled again when it is needed.
         if (!isNamed(error, "NoSuchFile") && !isNamed(error, "InvalidGraph")) throw error;
-        await shelf.clear();
       }
     }
     if (!library.routes.length) await this.extend(library, null);
@@ -93,18 +93,22 @@ class CompiledSource {
 
   /** @param {Library} library @param {Example | null} example */
   async extend(library, example) {
-    const shelf = await this.#shelf(library);
     const compiled = await this.#compile(library, example).catch(async (error) => {
       if (!isNamed(error, "NotImplemented")) throw error;
-      if (!example) await shelf?.store({ declined: error.message }, new Map());
-      throw new Declined(`${messageOf(error)}.`);
+      if (!example) await this.decline(library, error.message);
+      throw new Declined(error.message);
     });
     const { signature, part } = JSON.parse(compiled.document);
     const files = new Map(compiled.files);
     library.signature = signature;
     await library.add(part, async (name) => new Response(files.get(name)), this.#options.onProgress);
     library.compiles++;
-    await shelf?.store({ signature, parts: library.parts }, files);
+    await (await this.#shelf(library))?.store({ signature, parts: library.parts }, files);
+  }
+
+  /** @param {Library} library @param {string} reason */
+  async decline(library, reason) {
+    await (await this.#shelf(library))?.store({ declined: reason }, new Map());
   }
 
   /** @param {HostCall} call @param {Value[]} values */

@@ -61,8 +61,12 @@ export interface Example {
 
 /** Where a session gets its Plans. One that a provider cannot have makes it throw Declined. */
 export interface Source {
+  /** By provider, the reasons that are known before its device is opened. */
+  declined?: Record<string, string>;
   fill(library: Library): Promise<void>;
   extend(library: Library, example: Example, reason: string): Promise<void>;
+  /** Remembers that a library's provider cannot compute the model, so that a later visit need not find out. */
+  decline?(library: Library, reason: string): Promise<void>;
   call(call: HostCall, values: Value[]): Promise<Value[]>;
 }
 

@@ -25,6 +25,9 @@ export declare namespace Tensor {
     /** Two to a byte, the first in the low bits. */
     int4: Int8Array;
     uint4: Uint8Array;
+    /** Each real part, and then its imaginary one. */
+    complex64: Float32Array;
+    complex128: Float64Array;
     /** These are each element's bits. */
     bfloat16: Uint16Array;
     float8_e4m3fn: Uint8Array;

@@ -34,6 +34,7 @@ export async function openLibrary(source, names, declined) {
 
 /** @param {Source} source @param {string} name @param {boolean} isAskedFor */
 async function openOn(source, name, isAskedFor) {
+  if (source.declined && Object.hasOwn(source.declined, name)) throw new Declined(source.declined[name]);
   if (!Object.hasOwn(BUILD.providers, name)) {
     throw new OstinatoError("Unavailable", `${BUILD.name} has only ${Object.keys(BUILD.providers).join(" and ")}.`);
   }

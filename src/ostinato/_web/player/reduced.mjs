@@ -2,7 +2,7 @@
 
 import { BUILD } from "./build.mjs";
 import { chunksOf, openSource, request } from "./download.mjs";
-import { Declined, invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
+import { invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
 
 /** @import { Model } from "./format.mjs" */
 /** @import { Options, Source } from "./internal.mjs" */
@@ -43,9 +43,9 @@ export function exportedSource(text, name, url, options) {
     return (isOwn && BUILD.files[file]) || new URL(file, url);
   };
   return {
+    declined: model.declined,
     async fill(library) {
       const { provider } = library.device;
-      if (model.declined[provider]) throw new Declined(model.declined[provider]);
       if (!model.providers[provider]) throw new OstinatoError("Unavailable", `${name} was exported without it.`);
       library.signature = model.signature;
       await library.add(model.providers[provider], (file, signal) => request(locate(file), signal), options.onProgress);

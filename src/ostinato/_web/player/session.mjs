@@ -130,6 +130,7 @@ export class InferenceSession {
       run.timings?.splice(0);
       // If WebAssembly refuses the run as well, the fault is the run's, and the session stays where it is.
       const outputs = await replacement.execute(run);
+      await runtime.library.source.decline?.(runtime.library, error.message);
       runtime.release();
       [this.#runtime, this.provider, this.#declined] = [replacement, "wasm", declined];
       return outputs;

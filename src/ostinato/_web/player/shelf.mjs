@@ -65,11 +65,7 @@ export class Shelf {
       for (const [name, bytes] of files) await cache.put(SHELF_URL + name, new Response(bytes));
       await cache.put(`${SHELF_URL}index.json`, Response.json(index));
     } catch {
-      await this.clear();
+      await caches.delete(this.#name).catch(() => {});
     }
-  }
-
-  async clear() {
-    await caches.delete(this.#name).catch(() => {});
   }
 }

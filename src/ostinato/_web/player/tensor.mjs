@@ -1,4 +1,4 @@
-import { ARRAYS, bytesOf, fromKernelBytes, isPacked, volume } from "./dtypes.mjs";
+import { ARRAYS, bytesOf, dataLength, fromKernelBytes, isPacked, volume } from "./dtypes.mjs";
 import { env } from "./env.mjs";
 import { invalidArgument, listed } from "./errors.mjs";
 import { downloadBuffer } from "./readback.mjs";
@@ -30,7 +30,7 @@ export class Tensor {
     this.type = type;
     this.dims = checkedDims(dims ?? (this.#data && [this.#data.length]));
     this.size = volume(this.dims);
-    const needed = isPacked(type) ? Math.ceil(this.size / 2) : this.size;
+    const needed = dataLength(type, this.size);
     if (this.#data && this.#data.length !== needed) {
       throw invalidArgument(`a tensor of shape [${dims}] needs data of length ${needed}, not ${this.#data.length}.`);
     }
@@ -38,7 +38,8 @@ export class Tensor {
 
   /** @param {GPUBuffer} gpuBuffer @param {Declared.GpuBufferOptions} options */
   static fromGpuBuffer(gpuBuffer, { dataType = "float32", dims, download, dispose }) {
-    if (dataType === "string" || isPacked(dataType)) throw invalidArgument(`a GPU buffer cannot hold ${dataType}.`);
+    if (/^(string|complex)/.test(dataType) || isPacked(dataType))
+      throw invalidArgument(`a GPU buffer cannot hold ${dataType}.`);
     const device = env.webgpu.device;
     download ??= async () => {
       const bytes = await downloadBuffer(device ?? env.webgpu.device, gpuBuffer, bytesOf(dataType, dims));

@@ -1,0 +1,116 @@
+import json
+import re
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from ostinato._cli.application import run_application
+from ostinato._web import bundling
+from ostinato._web.format import FORMAT
+from tests.support import assert_close, build, mlp, normal, reference
+from tests.web.harness import RUN_EACH, export, in_node, manifest, node
+from tests.web.models import CONTROL, CONTROL_FEEDS, DOUBLES, SUM, TEXT
+from tests.web.vite import built_with_vite
+
+# `ostinato export-web` of CONTROL, less the player. A build here is never written again.
+KEPT = Path(__file__).with_name("kept")
+SCALE = build("g (float[N, 2000] x) => (float[N, 2000] y) { y = Mul(x, w) }", w=normal(2000) * 0 + 2)
+
+
+def test_the_manifest_lists_what_the_build_holds(tmp_path):
+    folder = export(tmp_path, mlp(), "--target", "wasm")
+    found = manifest(folder)
+    assert (found["name"], found["providers"]) == ("ostinato-model-wasm", ["wasm"])
+    assert (found["operators"], found["types"]) == (["MatMul", "Softmax", "Tanh"], ["float32"])
+    others = {"manifest.json", "model.onnx"}
+    assert found["files"] == {file.name: file.stat().st_size for file in folder.iterdir() if file.name not in others}
+    assert "createComputePipelineAsync" not in (folder / "ostinato.mjs").read_text()
+
+
+@pytest.mark.parametrize(
+    "model, options, cause",
+    [
+        (TEXT, [], "StringConcat node 'join'"),
+        (SUM, [], "without an example"),
+        (DOUBLES, ["--target", "webgpu"], "float64"),
+        (DOUBLES, ["--full"], "holds no model"),
+        (DOUBLES, ["--full", "--target", "wasm"], "leaves nothing out"),
+        (b"not a model", [], "m.onnx"),
+    ],
+    ids=["host", "probe", "float64", "full with a model", "full with a target", "damaged"],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(tmp_path, capsys, model, options, cause):
+    (tmp_path / "m.onnx").write_bytes(model)
+    assert run_application(["export-web", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "site"), *options]) == 1
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "site").exists()
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path, capsys):
+    folder = export(tmp_path, SCALE)
+    (folder / "model.onnx").write_bytes(DOUBLES)
+    again = ["export-web", str(folder / "model.onnx"), "-o", str(folder)]
+    assert run_application(again) == 0
+    assert {file.name for file in folder.iterdir()} == {*manifest(folder)["files"], "manifest.json", "model.onnx"}
+    (folder / "manifest.json").write_text('{"name": "my application"}')
+    assert run_application(again) == 1
+    assert "no export wrote it" in capsys.readouterr().err
+    assert manifest(folder) == {"name": "my application"}
+    assert run_application([*again, "--force"]) == 0
+
+
+def test_the_full_build_names_the_tool_that_it_lacks(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert run_application(["export-web", "--full", "-o", str(tmp_path / "site")]) == 1
+    assert "npm is not on PATH" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_this_player_runs_a_build_of_each_format_in_node(tmp_path, number):
+    model = str(KEPT / f"format_{number}" / "model.json")
+    got = in_node(export(tmp_path, DOUBLES), RUN_EACH, provider="wasm", feeds=CONTROL_FEEDS, model=model)
+    assert_close(got, [reference(CONTROL).run(None, feed) for feed in CONTROL_FEEDS])
+
+
+def test_modules_keep_to_what_joining_needs():
+    joined = bundling.joined([path.stem for path in bundling.PLAYER.glob("*.mjs")])
+    names = re.findall(r"^(?:async )?(?:function\*?|class|const|let) (\w+)", joined, re.MULTILINE)
+    assert len(names) == len(set(names))
+    assert not re.search(r"^import ", joined, re.MULTILINE)
+    node(f"async () => {{ {joined} }}")
+
+
+def test_vite_can_bundle_a_build(browser, origin, root):
+    main = """import { InferenceSession, Tensor, modelUrl } from "ostinato-model-webgpu-wasm";
+        const session = await InferenceSession.create(modelUrl);
+        const x = new Tensor(new Float32Array(2000).fill(21), [1, 2000]);
+        document.title = (await session.run({ x })).y.data[7];"""
+    assert built_with_vite(browser, origin, root, export(root, SCALE), main) == "42"
+
+
+def test_the_served_page_runs_the_model_and_shows_its_timings(browser, tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER", "true")
+    (tmp_path / "<b>.onnx").write_bytes(SCALE)
+    command = [sys.executable, "-m", "ostinato", "export-web", "<b>.onnx", "-o.", "--serve", "--shape=x=3,2000"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("serving")).split()[1]
+            page = browser.new_page()
+            page.goto(url)
+            page.get_by_text("Done").wait_for()
+            assert page.inner_text("h1") == "<b>.onnx"
+            timings = page.locator("#timings tr").all_inner_texts()
+            assert [re.fullmatch(r"(\w+)(\s+[\d.]+ ms){3}\s+\d+", row)[1] for row in timings] == ["webgpu", "wasm"]
+            assert page.inner_text("#outputs").count("[3, 2000]") == 2
+            assert json.load(urllib.request.urlopen(f"{url}model.json"))["format"] == FORMAT
+            for path, host, status in [("%3Cb%3E.onnx", "localhost", 404), ("model.json", "other.invalid", 403)]:
+                with pytest.raises(urllib.error.HTTPError, match=str(status)):
+                    urllib.request.urlopen(urllib.request.Request(url + path, headers={"Host": host}))
+        finally:
+            server.terminate()

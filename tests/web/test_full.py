@@ -1,0 +1,182 @@
+"""The full build. Exporting it needs npm's registry and PyPI."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from ostinato._cli.application import run_application
+from tests.support import assert_close, build, mlp, normal, reference, rows, session
+from tests.web.harness import RUN_EACH, Tab, in_node, manifest
+from tests.web.models import CONTROL, CONTROL_FEEDS, DOUBLES, SUM, TEXT
+from tests.web.vite import built_with_vite
+
+
+@pytest.fixture(scope="session")
+def full(root):
+    assert run_application(["export-web", "--full", "-o", str(root / "full")]) == 0
+    return root / "full"
+
+
+@pytest.fixture(scope="session")
+def served(root):
+    """Gives the URL of a model."""
+
+    @functools.cache
+    def serve(model):
+        name = f"{serve.cache_info().currsize}.onnx"
+        (root / name).write_bytes(model)
+        return f"/{name}"
+
+    return serve
+
+
+def texts(*items):
+    return np.array(items, object)
+
+
+ZIP = build(
+    """g (float[N, 2] x) => (seq(map(string, float)) y) {
+        p = Softmax(x)
+        y = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(p) }"""
+)
+CASES = {
+    "control": (CONTROL, CONTROL_FEEDS),
+    "guards": (SUM, [{"x": normal(2, 3), "axes": np.array([axis])} for axis in (0, 1, 0)]),
+    "strings": (TEXT, [{"x": texts("ré", "", "𝄞")}, {"x": texts()}]),
+    "host between kernels": (
+        build("g (string[N] x) => (float[N] y) { n = Cast<to = 1>(x)  y = Neg(n) }"),
+        [{"x": texts("1.5", "-2e3")}],
+    ),
+    "maps": (ZIP, [{"x": normal(3, 2)}]),
+    "sequences": (
+        build("g (seq(float[N]) s, float[N] x) => (seq(float[N]) y) { n = Neg(x)  y = SequenceInsert(s, n) }"),
+        [{"s": [normal(2), normal(3)], "x": normal(1)}],
+    ),
+    "defaults": (
+        build("g (float[2] x, float[2] w) => (float[2] y) { y = Sub(x, w) }", w=normal(2, seed=1)),
+        [{"x": normal(2)}, {"x": normal(2), "w": normal(2, seed=2)}],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_models_agree_with_onnxruntime(tab, full, served, web_provider, case):
+    model, feeds = CASES[case]
+    got = tab.run(full, RUN_EACH, provider=web_provider, feeds=feeds, model=served(model))
+    assert_close(got, [reference(model).run(None, feed) for feed in feeds])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int4"])
+def test_weights_may_have_types_that_numpy_lacks(tab, full, served, dtype):
+    weights = {name: (normal(size) * 3).astype(getattr(ml_dtypes, dtype)) for name, size in [("few", 1), ("many", 99)]}
+    model = build("g () => (float[99] y) { a = Cast<to = 1>(few)  b = Cast<to = 1>(many)  y = Add(a, b) }", **weights)
+    got = tab.run(full, RUN_EACH, provider="wasm", feeds=[{}], model=served(model))
+    assert_close(got, [session(model).run(None, {})], 0)
+
+
+def test_four_bit_tensors_are_packed_as_in_onnxruntime(tab, full, served):
+    model = build("g (int4[3] x) => (float[3] f, int4[3] y) { f = Cast<to = 1>(x)  n = Neg(f)  y = Cast<to = 22>(n) }")
+    script = """const x = new Tensor("int4", Uint8Array.of(0xf1, 0x07), [3]);
+        const { f, y } = await (await open("wasm", {}, model)).run({ x });
+        return [[...f.data], [...y.data].map((byte) => byte & 255)];"""
+    assert tab.run(full, script, model=served(model)) == [[1, -1, 7], [0x1F, 0x09]]
+
+
+def test_complex_numbers_pass_through_host_nodes(tab, full, served):
+    model = build("g (complex64[2] x, int64[1] i) => (complex64[1] y) { y = Gather(x, i) }")
+    script = """const x = new Tensor("complex64", [1, 2, 3, 4], [2]), i = new Tensor("int64", [1]);
+        return [...(await (await open("wasm", {}, model)).run({ x, i })).y.data];"""
+    assert tab.run(full, script, model=served(model)) == [3, 4]
+
+
+LATE_DOUBLES = build("g (double[N, M] x, int64[1] axes) => (double[K] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
+SUM_FEED = {"x": np.array([[0.1, 1e-300]]), "axes": np.array([0])}
+
+
+@pytest.mark.parametrize(
+    "model, feed", [(DOUBLES, {"x": SUM_FEED["x"][0]}), (LATE_DOUBLES, SUM_FEED)], ids=["", "late"]
+)
+def test_float64_runs_on_wasm_and_the_session_says_so(tab, full, served, model, feed):
+    script = """const session = await open("webgpu", {}, model), { y } = await session.run(feed);
+        return [session.provider, session.declined, y];"""
+    provider, declined, y = tab.run(full, script, model=served(model), feed=feed)
+    assert provider == "wasm" and "float64" in declined["webgpu"] and "float64" in tab.warnings[0]
+    assert_close([y], reference(model).run(None, feed), 0)
+
+
+def test_external_data_is_taken_from_the_option(tab, full, root):
+    onnx.save(onnx.load_from_string(mlp()), root / "split.onnx", save_as_external_data=True, location="split.data")
+    script = """const session = await open("wasm", { externalData: ["./split.data"] }, "./split.onnx");
+        return [(await session.run(feed)).y, await failure(open("wasm", {}, "./split.onnx"))];"""
+    y, error = tab.run(full, script, feed=rows(2))
+    assert_close([y], reference(mlp()).run(None, rows(2)))
+    assert "'split.data' was not given" in error
+
+
+def test_errors_name_their_cause_and_leave_the_compiler_working(tab, full, served):
+    models = [b"not a model", build("g (float[2] x) => (float[2] y) { y = Nonesuch(x) }")]
+    script = """const errors = [];
+        for (const model of models) errors.push(await failure(open("webgpu", {}, model)));
+        const session = await open("wasm", {}, parse);
+        return [...errors, await failure(session.run({ x })), session.stats().hostNodes];"""
+    parse = served(build("g (string[N] x) => (float[N] y) { [parse] y = Cast<to = 1>(x) }"))
+    damaged, unknown, host, nodes = tab.run(full, script, models=list(map(served, models)), parse=parse, x=texts("a"))
+    assert damaged.startswith("InvalidProtobuf") and ".onnx" in damaged
+    assert "Nonesuch" in unknown
+    assert host.startswith("InvalidArgument: Cast node 'parse'") and nodes == ["parse"]
+
+
+def test_a_second_visit_does_not_start_python_unless_the_cache_is_damaged(browser, origin, full, served):
+    tab, feeds = Tab(browser.new_page(), origin), [{"x": normal(2, 3), "axes": np.array([1])}]
+    weighted = build(
+        "g (float[N, 3] x, int64[1] axes) => (float[K] y) { p = Mul(x, w)  y = ReduceSum(p, axes) }", w=normal(99, 1, 3)
+    )
+
+    def visit():
+        tab.page.reload()
+        tab.requests.clear()
+        for model, given in [(weighted, feeds), (DOUBLES, [{"x": np.array([0.1])}]), (LATE_DOUBLES, [SUM_FEED])]:
+            got = tab.run(full, RUN_EACH, provider="webgpu", feeds=given, model=served(model))
+            assert_close(got, [session(model).run(None, given[0])])
+        return "pyodide.asm.wasm" in tab.requests
+
+    assert [visit(), visit()] == [True, False]
+    tab.page.evaluate(
+        """async () => { for (const cache of await Promise.all((await caches.keys()).map((name) => caches.open(name))))
+            for (const key of await cache.keys())
+              if (key.url.endsWith(".bin")) await cache.put(key, new Response("?")) }"""
+    )
+    assert [visit(), visit()] == [True, False]
+    tab.page.close()
+
+
+def test_a_compiler_that_cannot_be_downloaded_is_named(browser, origin, full, served):
+    tab = Tab(browser.new_page(), origin)
+    tab.page.route("**/packages.zip", lambda route: route.abort())
+    error = tab.run(full, "return failure(open('wasm', {}, model))", model=served(DOUBLES))
+    assert "cannot download" in error and "packages.zip" in error
+    tab.page.close()
+
+
+def test_it_runs_in_node(full, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(TEXT)
+    got = in_node(full, RUN_EACH, provider="wasm", feeds=[{"x": texts("a")}], model=str(tmp_path / "model.onnx"))
+    assert_close(got, [[texts("aa")]])
+
+
+def test_vite_can_bundle_it(browser, origin, root, full, served):
+    main = f"""import {{ InferenceSession, Tensor }} from "ostinato-full";
+        const session = await InferenceSession.create("{served(DOUBLES)}");
+        document.title = (await session.run({{ x: new Tensor("float64", [21]) }})).y.data[0];"""
+    assert built_with_vite(browser, origin, root, full, main) == "42"
+
+
+def test_the_manifest_lists_what_it_holds(full):
+    found = manifest(full)
+    assert found["name"] == "ostinato-full"
+    assert {"Conv", "StringConcat", "ai.onnx.ml.ZipMap", "com.microsoft.MatMulNBits"} <= set(found["operators"])
+    assert {"float64", "string", "int4"} <= set(found["types"])
+    assert max(found["files"].values()) <= 24 << 20
