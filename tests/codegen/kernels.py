@@ -132,7 +132,7 @@ def product(left, right, rows=n, columns=40, depth=100, batch=1, constant=True):
 def small_byte_product():
     kernel = product(DType.uint8, DType.int8, columns=27, depth=260)
     weights = kernel.right.buffer
-    return substitute(kernel, {weights: Buffer(*weights.fields[:-1], is_small=True)})
+    return substitute(kernel, {weights: Buffer(*weights.fields[:4], is_small=True)})
 
 
 def merged_products():
