@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ostinato._errors import InvalidGraph
 from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, decide_same, need_example, noting
@@ -13,11 +13,13 @@ from ostinato._ir.dim import Symbol
 from ostinato._ir.graph import Graph, Kind, is_held
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._model.model import ContainerType, Declaration, Model
+from ostinato._model.model import Graph as ModelGraph
 from ostinato._ops.scope import Scope, check_known, parameter
 from ostinato._plan.plan import Example
 
 # What one lowering learns, such as that two sizes are equal, makes the next one simpler. Two rounds are usual.
 _ROUNDS = 4
+_DEEP = 256
 _FAMILY = 8
 
 
@@ -46,7 +48,7 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
     inputs = {name: kind for name, kind in kinds.items() if kind is not None}
     knowledge = Knowledge(_example_values(inputs, example))
     lessons: list[Condition] = []
-    for remaining in reversed(range(_ROUNDS)):
+    for remaining, part in reversed(list(enumerate([model.graph] * _ROUNDS + _beginning(model.graph)))):
         constraints = Constraints(knowledge, conditions=list(lessons))
         scope = Scope(model.opsets, constraints)
         scope.values.update({name: parameter(_refined(kind, knowledge), name, True) for name, kind in inputs.items()})
@@ -57,8 +59,8 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
                 constraints.enter(f"input {name!r}")
                 need_example("its rank")
             _assume_alike(fed, scope)
-            results = scope.lower(model.graph)
-        if not constraints.lessons or not remaining:
+            results = scope.lower(part)
+        if part is model.graph and not (constraints.lessons and remaining):
             break
         lessons = [each for each in constraints.conditions[: constraints.lessons] if knowledge.is_early(each.holds)]
     named = dict(zip((output.name for output in model.graph.outputs), results))
@@ -69,6 +71,12 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
     if not results and all(condition.kind == "requirement" for condition in graph.conditions):
         raise InvalidGraph(_cannot_run(graph))
     return Lowered(graph, inputs, knowledge.elements, tuple(named))
+
+
+def _beginning(graph: ModelGraph) -> list[ModelGraph]:
+    """A deep model's first layers usually teach all there is, which spares a second round over the rest."""
+    count = len(graph.nodes)
+    return [replace(graph, nodes=graph.nodes[: count // 8], outputs=())] if count >= _DEEP else []
 
 
 def _assume_alike(inputs: Sequence[Declaration], scope: Scope) -> None:
