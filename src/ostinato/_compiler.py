@@ -15,6 +15,7 @@ from ostinato._model.model import ContainerType, Model
 from ostinato._ops.lowering import Lowered, lower_model
 from ostinato._passes.blocks import Blocks
 from ostinato._passes.layout import Place, Placement
+from ostinato._passes.updates import updated_inputs
 from ostinato._plan.plan import (
     FLOAT16,
     Block,
@@ -60,7 +61,8 @@ def compile_model(
         inputs = {name: _input(kind, arguments[name], blocks) for name, kind in lowered.inputs.items()}
         outputs = {name: blocks.operand(value, results[name]) for name, value in zip(results, graph.results)}
         body = tuple(_fetching_inputs(body, lowered, inputs))
-        return Plan(target, inputs, outputs, blocks.segments.slots.table(), body, bool(graph.results), shared)
+        slots, updated = blocks.segments.slots.table(), updated_inputs(graph, lowered.outputs)
+        return Plan(target, inputs, outputs, slots, body, bool(graph.results), shared, updated)
 
 
 def _with_room(place: Place, sharing: Shared) -> Placement:

@@ -4,11 +4,13 @@ import json
 import weakref
 
 import numpy as np
+import onnx
 import pytest
 
 import ostinato
 from ostinato import InvalidArgument, profiler
 from ostinato._runtime.arena import Arena
+from ostinato._runtime.tensor import DeviceTensor
 from tests.profiler.reading import measured
 from tests.support import assert_close, build, normal, session
 
@@ -79,16 +81,24 @@ def test_a_growable_tensor_is_dense_to_all_other_uses(provider):
     assert opened.stats()["compiles"] == 1
 
 
-def test_an_engine_without_such_a_plan_copies(provider, tmp_path):
+@pytest.mark.parametrize("in_place", [True, False], ids=["appending", "copying"])
+def test_an_engine_appends_in_place_and_copies_for_any_other_update(provider, in_place, monkeypatch):
+    model = onnx.load_from_string(APPEND)
+    if not in_place:
+        concatenation = next(node for node in model.graph.node if node.op_type == "Concat")
+        concatenation.input[0] = "same"
+        model.graph.node.insert(0, onnx.helper.make_node("Max", ["past", "past"], ["same"]))
     options = ostinato.SessionOptions()
     options.add_provider(provider, {"use_tf32": "0"})
-    opened = session(ostinato.ModelCompiler(options, APPEND, True).compile_to_bytes(), provider)
-    binding = bind(opened, opened.create_growable_ortvalue(WHOLE[:, :1], 1, 3))
+    opened = session(ostinato.ModelCompiler(options, model.SerializeToString(), True).compile_to_bytes(), provider)
+    binding, copies = bind(opened, opened.create_growable_ortvalue(WHOLE[:, :1], 1, 3)), []
+    padded = DeviceTensor.padded
+    monkeypatch.setattr(DeviceTensor, "padded", lambda *arguments: copies.append(1) or padded(*arguments))
     for step in (1, 2):
         append(opened, binding, step, step + 1)
     with pytest.raises(InvalidArgument, match="room for 3"):
         append(opened, binding, 3, 4)
-    assert (opened.stats()["compiles"], opened.stats()["replays"]) == (0, 3)
+    assert (opened.stats()["compiles"], opened.stats()["replays"], not copies) == (0, 3, in_place)
 
 
 @pytest.mark.parametrize(

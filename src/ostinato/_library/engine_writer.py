@@ -103,8 +103,12 @@ def _compiled(files: ModelFiles, target: Target, recipe: Recipe, cache: Cache) -
             raise InvalidArgument(f"ostinato.kept_tensors names {unknown}, which no node of {files.name} gives.")
         library.bundle.plans.clear()
         examples.insert(0, Example({}))
-    for example in examples:
-        library.compile(replace(example, kept=recipe.kept), "")
+    sources = [(Example({}), plan) for plan in library.plans]
+    sources += [(example, library.compile(replace(example, kept=recipe.kept), "")) for example in examples]
+    # A cache is updated in place by a Plan of its own, which an engine could not compile later.
+    for example, plan in sources:
+        if plan.updated and not plan.shared:
+            library.compile(replace(example, kept=recipe.kept, shared=plan.updated), "")
     if not recipe.keeps_source and not any(plan.complete for plan in library.plans):
         raise InvalidArgument(
             f"{files.name} does not declare enough of its inputs to be compiled without an example. "

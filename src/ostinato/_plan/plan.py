@@ -242,7 +242,7 @@ class Plan:
 
     Each size in an input's shape is a constant or a Symbol of its own. A Plan that is not `complete` is a probe: the
     compiler needed a rank or a value that it had no example of, so the Plan goes as far as to learn it, and then
-    fails a guard.
+    fails a guard. `updated` has the inputs that an output appends to or scatters into: those worth sharing.
     """
 
     target: Target
@@ -252,6 +252,7 @@ class Plan:
     body: Block
     complete: bool = True
     shared: Mapping[str, Shared] = field(default_factory=dict)
+    updated: Mapping[str, Shared] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""Finds the outputs that are an input with rows appended or replaced, which a caller may want updated in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ostinato._ir.graph import Branch, Graph, Result
+from ostinato._ir.primitives import Concatenation, Scatter
+from ostinato._ir.tensor import Parameter, Value
+from ostinato._plan.plan import Shared
+
+
+def updated_inputs(graph: Graph, outputs: Iterable[str]) -> dict[str, Shared]:
+    """As a run would share them if each that grows had the same capacity."""
+    found = ((name, _update(value)) for name, value in zip(outputs, graph.results))
+    return {update[0].name: Shared(name, update[1]) for name, update in found if update}
+
+
+def _update(value: Value) -> tuple[Parameter, int | None] | None:
+    """The parameter that a value updates, and the axis on which it grows."""
+    match value:
+        case Concatenation(parts=(Parameter() as base, *_), along=axis):
+            return base, axis
+        case Scatter(base=Parameter() as base, shape=shape):
+            return base, next((axis for axis, size in enumerate(shape) if size != base.shape[axis]), None)
+        case Result(call=Branch() as call, position=position):
+            count = len(call.then.parameters)
+            for arm, arguments in (call.then, call.arguments[:count]), (call.otherwise, call.arguments[count:]):
+                if update := arm.results and _update(arm.results[position]):
+                    given = arguments[arm.parameters.index(update[0])]
+                    return (given, update[1]) if isinstance(given, Parameter) else None
+    return None
