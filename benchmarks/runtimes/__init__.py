@@ -34,6 +34,8 @@ class Runtime:
 
 RUNTIMES = {
     OURS: Runtime("sessions:open_ostinato", "ostinato", tuple(PROVIDERS)),
+    "ostinato-tuned": Runtime("sessions:open_tuned", "ostinato", ("cuda",)),
+    "ostinato-fp16": Runtime("sessions:open_narrowed", "ostinato", ("cuda",)),
     "torch": Runtime("torch_graph:open_compiled", "torch", ("cuda",), reads_onnx=False),
     "onnxruntime": Runtime("sessions:open_onnxruntime", "onnxruntime", ("cpu", "cuda")),
     "onnxruntime-webgpu": Runtime("webgpu:open_plain", "onnxruntime_ep_webgpu", ("webgpu",)),
@@ -49,5 +51,5 @@ def installed_peers(device):
     return [
         name
         for name, runtime in RUNTIMES.items()
-        if name != OURS and device in runtime.devices and importlib.util.find_spec(runtime.package)
+        if runtime.package != OURS and device in runtime.devices and importlib.util.find_spec(runtime.package)
     ]

@@ -1,6 +1,7 @@
 """Ostinato and onnxruntime, which are called alike."""
 
 import os
+from dataclasses import replace
 
 from benchmarks.runtimes import PROVIDERS, Missing
 
@@ -31,6 +32,14 @@ def ostinato_session(model, settings):
 def open_ostinato(case, settings):
     session = ostinato_session(str(case.path), settings)
     return lambda feed: session.run(None, feed)[0]
+
+
+def open_tuned(case, settings):
+    return open_ostinato(case, replace(settings, options=settings.options | {"tune": "1"}))
+
+
+def open_narrowed(case, settings):
+    return open_ostinato(case, replace(settings, options=settings.options | {"use_fp16": "1"}))
 
 
 def open_onnxruntime(case, settings):

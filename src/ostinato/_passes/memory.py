@@ -12,6 +12,9 @@ from ostinato._plan.plan import Slot
 
 Role = Literal["input", "output", "scratch", "shared"]
 
+# How many readers a kernel counts for, if many of its blocks read the same elements.
+_REREADS = 16
+
 
 class Slots:
     """A buffer that lives within one segment borrows a slot. Any other has one to itself.
@@ -93,14 +96,14 @@ class Lease:
         self._scratch.append(owner)
         return self.use(owner, nbytes, True)
 
-    def step(self) -> tuple[int, ...]:
+    def step(self, rereads: bool) -> tuple[int, ...]:
         """Takes a step of the current kernel, and gives the earlier steps that it must follow."""
         after = {self._writer[slot] for slot in (*self._reads, *self._writes) if slot in self._writer}
         after.update(reader for slot in self._writes for reader in self._readers.pop(slot, ()))
         self._writer.update(dict.fromkeys(self._writes, self._steps))
         for slot in self._reads:
             self._readers[slot].append(self._steps)
-        self._slots.readers.update(self._reads)
+        self._slots.readers.update(dict.fromkeys(self._reads, _REREADS if rereads else 1))
         self._steps += 1
         return tuple(sorted(after))
 

@@ -14,7 +14,20 @@ from ostinato._codegen.generator import Generator, Implementation
 from ostinato._dtypes import Array
 from ostinato._ir.dim import Atom, Axis, Dim, minimum, total
 from ostinato._ir.index import loops, volume
-from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Fed, Fold, Kernel, Read, Size
+from ostinato._ir.kernel import (
+    Attention,
+    BlockProduct,
+    Buffer,
+    Contraction,
+    Fed,
+    Fold,
+    Kernel,
+    Pointwise,
+    Read,
+    Rowwise,
+    Serial,
+    Size,
+)
 from ostinato._ir.scalar import Apply, Checked
 from ostinato._ir.term import Term, find, postorder, substitute, terms_in
 from ostinato._passes.layout import Buffers
@@ -62,11 +75,14 @@ class Segments:
                 value: Stored(locations[arguments.index(buffer)], tensor.dtype, tensor.shape)
                 for value, (tensor, buffer) in task.results.items()
             }
+            rereads = not isinstance(kernel, Pointwise | Rowwise | Serial)
             for stage in implementation.stages:
                 done = (_flops(kernel), _bytes(kernel), results) if stage is implementation.stages[-1] else (0, 0, {})
                 idle = (Variant(stage[0].program, (0,), (task.idle,)),) if task.idle else ()
                 variants = (*idle, *map(_hosted, stage))
-                steps.append(Step(name, variants, tuple(locations), lease.step(), task.provenance.origins, *done))
+                steps.append(
+                    Step(name, variants, tuple(locations), lease.step(rereads), task.provenance.origins, *done)
+                )
             lease.release(buffer.position for buffer in arguments if last_use[buffer.position] is task)
         faults = {check.code: check.message for task in tasks for check in find(task.kernel, Checked)}
         return Segment(tuple(steps), tuple(sizes), lease.needs(), faults)

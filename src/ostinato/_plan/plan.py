@@ -203,8 +203,8 @@ class Slot:
     """A buffer of the arena. It starts as zeros, and again when it grows.
 
     The host writes an "input" and reads an "output", and each holds one value. `readers` counts the steps that read
-    it, by which a device can tell whether it is worth keeping in the host's memory. A "shared" slot is not the
-    arena's: it is a tensor that the caller brings, and never grows.
+    it, a product as many, by which a device can tell whether it is worth keeping in the host's memory. A "shared"
+    slot is not the arena's: it is a tensor that the caller brings, and never grows.
     """
 
     role: Literal["input", "output", "scratch", "shared"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ostinato._codegen.cuda import tiles
-from ostinato._codegen.cuda.tiles import Tile
+from ostinato._codegen.cuda.costs import Tile
 from ostinato._codegen.generator import generator_for
 from ostinato._devices.cuda import target_for
 from ostinato._dtypes import DType
@@ -61,7 +61,6 @@ def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
     [
         Tile(16, 16, 32, 4, 3),
         Tile(64, 32, 32, 4, 1),
-        Tile(64, 32, 32, 4, 3, prefetch=True),
         Tile(32, 16, 32, 4, 3, splits=3),
         Tile(16, 16, 128, 4, 1, 3, sliced=True),
     ],

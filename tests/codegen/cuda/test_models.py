@@ -86,15 +86,15 @@ def launched(ours, feed):
 def test_a_product_of_few_rows_computes_its_own_left_operand(provider):
     """The first normalisation is wanted again, and the second is not."""
     model = build(
-        """g (float[N, 192] x) => (float[N, 32] y) {
+        """g (float[N, 176] x) => (float[N, 32] y) {
             a = LayerNormalization(x, gain) b = MatMul(a, square) c = Relu(b) d = Add(c, a)
             e = RMSNormalization(d, gain) y = MatMul(e, narrow) }""",
         opset=23,
-        gain=normal(192),
-        square=normal(192, 192) / 14,
-        narrow=normal(192, 32),
+        gain=normal(176),
+        square=normal(176, 176) / 14,
+        narrow=normal(176, 32),
     )
-    feeds = [{"x": normal(rows, 192)} for rows in (1, 3, 17)]
+    feeds = [{"x": normal(rows, 176)} for rows in (1, 3, 17)]
     agree(model, *feeds, provider=provider, tolerance=1e-5)
     ours = session(model, provider, use_tf32="1")
     assert [len(launched(ours, feed)) for feed in feeds] == [2, 2, 4]

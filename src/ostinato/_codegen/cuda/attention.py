@@ -53,10 +53,14 @@ def implement(kernel: Attention, name: str, chip: Chip) -> Implementation:
 
 def choose(kernel: Attention, chip: Chip, rows: int, keys: int) -> list[Tile]:
     dtype = kernel.key.buffer.dtype
-    budget = 8192 if dtype is DType.float32 and not chip.tf32 else 32768
-    most = min(max(budget // power_of_two(dtype.itemsize * (block_of(kernel.depth) + block_of(kernel.width))), 16), 128)
+    budget = 8192 if dtype is DType.float32 and not chip.tf32 else chip.shared_bytes // 3
+    most = min(
+        max(power_of_two(budget // (dtype.itemsize * (block_of(kernel.depth) + block_of(kernel.width))) + 1) // 2, 16),
+        128,
+    )
     block = max(power_of_two(keys), 16)
-    shapes = [(16, 4), (16, 1), (16, 2), (32, 2), (32, 4), (64, 4)] if rows <= 4096 else [(64, 4), (128, 8), (128, 4)]
+    few = [(16, 2)] * (keys <= 32) + [(32, 4), (16, 4), (16, 2), (16, 1), (64, 4)]
+    shapes = few if rows <= 4096 else [(64, 4), (128, 4), (128, 8)]
     first = (block, True) if block <= most else (min(most, 64), False)
     second = (block, True) if most < block <= 2 * most else (min(most, block // 2), False)
     return [

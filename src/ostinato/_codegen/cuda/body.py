@@ -16,8 +16,6 @@ from ostinato._ir.scalar import Apply
 from ostinato._ir.term import find, walk
 from ostinato._plan.plan import Program, Variant
 
-TRIGGER = "after"
-
 
 class Body(Expressions):
     def __init__(self, kernel: Kernel, name: str, chip: Chip, wide: bool) -> None:
@@ -32,8 +30,6 @@ class Body(Expressions):
         The grid is sized for the top of a class, so blocks past the true count leave here.
         """
         self._blocks = product(counts.values())
-        if TRIGGER == "early" and self.chip.has_dependent_launch:
-            self.line("gdc_launch_dependents()")
         self.line(f"block = {self.widened('tl.program_id(0)')}")
         # The table was written before the first kernel of the segment started, so it can be read ahead of the wait.
         for size in sorted(find(self.kernel, Size), key=lambda size: size.position):
@@ -54,6 +50,8 @@ class Body(Expressions):
     def prefetch(self, weights: Buffer, warps: int) -> None:
         """The threads of the first blocks each ask for a stretch of the weights to be brought into the L2 cache."""
         nbytes = bounds(weights.size)[0] * weights.dtype.itemsize // 16 * 16
+        if not self.chip.has_dependent_launch or not 0 < nbytes <= _MOST_PREFETCHED:
+            return
         threads = 32 * warps * min(max(bounds(self._blocks)[0], 16), self.chip.multiprocessors)
         stretch = max(math.ceil(nbytes / threads / 256) * 256, 1024)
         self.line(f"prefetch({weights}, block * {32 * warps} + tl.arange(0, {32 * warps}), {stretch}, {nbytes})")
@@ -62,8 +60,8 @@ class Body(Expressions):
         """Until here the kernel before may still be running: only weights may be read, and nothing written."""
         if self.chip.has_dependent_launch:
             self.line("gdc_wait()")
-            if TRIGGER == "after":
-                self.line("gdc_launch_dependents()")
+            # Any sooner, and a whole train of waiting kernels would crowd out the one that runs.
+            self.line("gdc_launch_dependents()")
         self.line("stamp_start(stamps)")
 
     def finish(self, warps: int, stages: int = 1) -> Variant:
@@ -77,6 +75,7 @@ class Body(Expressions):
 
 
 _HEADER = "import triton\nimport triton.language as tl\n\nfrom ostinato._codegen.cuda.prelude import *\n"
+_MOST_PREFETCHED = 16 << 20
 _STEPS = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.REMAINDER})
 
 

@@ -7,12 +7,13 @@ import itertools
 from ostinato._codegen.cuda import one_row
 from ostinato._codegen.cuda.body import Body
 from ostinato._codegen.cuda.chip import Chip
+from ostinato._codegen.cuda.costs import Tile
 from ostinato._codegen.cuda.factors import Cut, Pending, Product
 from ostinato._codegen.cuda.feed import Feed, feed_of
 from ostinato._codegen.cuda.operators import type_name
 from ostinato._codegen.cuda.products import converted, dot, operand, store_columns
 from ostinato._codegen.cuda.source import Span, Value
-from ostinato._codegen.cuda.tiles import Tile, scratch_for, tiles_for
+from ostinato._codegen.cuda.tiles import scratch_for, tiles_for
 from ostinato._codegen.cuda.variants import variants
 from ostinato._codegen.generator import Implementation, Scratch
 from ostinato._dtypes import DType
@@ -90,7 +91,7 @@ class _Sum:
             for left, right in zip(lefts, early or [self._right(number) for number in numbers]):
                 self._accumulate(total, left, right)
         else:
-            if tile.prefetch and weights:
+            if weights:
                 body.prefetch(weights, tile.warps)
             self._wait()
             with body.loop("step", self.steps) as step:
@@ -114,7 +115,7 @@ class _Sum:
 
     def _accumulate(self, total: Value, loaded: Value, right: Pending) -> None:
         dtype = self.product.dtype
-        left = converted(self.body, loaded, self.product.left.buffer.dtype, dtype, not self.tile.rounds)
+        left = converted(self.body, loaded, self.product.left.buffer.dtype, dtype)
         if self.product.left.dtype is DType.int32:
             self.body.line(f"{total} += {dot(self.body, left, right(dtype), dtype)}.to(tl.int32)")
         else:

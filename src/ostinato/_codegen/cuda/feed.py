@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial, reduce
 
 from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.costs import Tile
 from ostinato._codegen.cuda.factors import Product
+from ostinato._codegen.cuda.indices import free_axes
 from ostinato._codegen.cuda.operators import combiner, type_name
 from ostinato._codegen.cuda.source import Span, Value, shape_of
-from ostinato._codegen.cuda.tiles import Tile
-from ostinato._ir.dim import Axis, evaluate
-from ostinato._ir.kernel import Fed, Fold
-from ostinato._ir.scalar import Expr
+from ostinato._ir.arithmetic import where
+from ostinato._ir.dim import Axis, evaluate, less_than
+from ostinato._ir.kernel import Fed, Fold, Read, Store
+from ostinato._ir.operators import identity
+from ostinato._ir.scalar import Expr, holds, masked, scalar, undecided
 from ostinato._ir.term import Term, find, substitute, transform
 
 
@@ -23,25 +25,34 @@ def feed_of(product: Product, body: Body, tile: Tile, down: Span) -> Feed | None
 
 
 class Feed:
-    """The depth is cut into whole tiles that share their lanes, so all of them are in hand at once.
+    """The depth is cut into tiles that share their lanes, so all of them are in hand at once.
 
     `down` is what lies down the tiles.
     """
 
     def __init__(self, kernel: Fed, depth: Axis, block: int, body: Body, down: Span) -> None:
-        lane = Axis(block, "lane")
-        places = [{depth: first + lane} for first in range(0, evaluate(depth.extent, {}), block)]
+        lane, extent = Axis(block, "lane"), evaluate(depth.extent, {})
+        inside = {first: undecided([less_than(first + lane, extent)]) or () for first in range(0, extent, block)}
+
+        def tile(expr: Expr, first: int, past_the_end: float) -> Expr:
+            reads = {read: masked(read, inside[first]) for read in find(expr, Read) if depth in free_axes(read)}
+            placed = substitute(substitute(expr, reads), {depth: first + lane})
+            return where(holds(inside[first]), placed, scalar(past_the_end, expr.dtype))
 
         def over_lanes(term: Term) -> Term:
             if not isinstance(term, Fold):
                 return term
-            parts = (substitute(term.body, place) for place in places)
+            parts = (tile(term.body, first, identity(term.op, term.dtype)) for first in inside)
             return Fold(term.dtype, term.op, (lane,), reduce(partial(Expr.apply, term.op), parts))
 
         left, kept = transform(kernel.left, over_lanes), kernel.stores[len(kernel.product.stores) :]
         self._body, self._down, self._dtype = body, down, kernel.product.left.buffer.dtype
-        self._values = tuple(substitute(left, place) for place in places)
-        self._stores = [substitute(replace(store, value=left), place) for store in kept for place in places]
+        self._values = tuple(tile(left, first, 0) for first in inside)
+        self._stores = [
+            Store(store.buffer, substitute(store.offset, {depth: first + lane}), value, inside[first])
+            for store in kept
+            for first, value in zip(inside, self._values)
+        ]
         self._spans = (down, body.bind_tile("lane", (lane,), 0, block, 1))
         body.load_early(self._values, weights_only=True, across=self._spans)
 

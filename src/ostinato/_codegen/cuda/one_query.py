@@ -48,10 +48,14 @@ def scratch_for(kernel: Attention, tiles: Contenders[Tile]) -> tuple[Scratch, ..
 
 def _choose(kernel: Attention, keys: int) -> list[Tile]:
     row_bytes = (block_of(kernel.depth) + block_of(kernel.width)) * kernel.key.buffer.dtype.itemsize
-    shapes = [(1 << 15, 8), (1 << 14, 4), (1 << 14, 8), (1 << 13, 4), (1 << 13, 2), (1 << 12, 1), (1 << 16, 16)]
-    blocks = [(min(max(nbytes // power_of_two(row_bytes), 1), power_of_two(keys)), warps) for nbytes, warps in shapes]
-    split = [Tile(block, min(power_of_two(-(-keys // block)), 32), warps) for block, warps in blocks]
-    return [*split, Tile(blocks[0][0], 1, 8), Tile(blocks[-1][0], 1, 16), Tile(2 * blocks[-1][0], 1, 16)]
+
+    def tile(nbytes: int, warps: int) -> Tile:
+        block = min(max(nbytes // power_of_two(row_bytes), 1), power_of_two(keys))
+        return Tile(block, min(power_of_two(-(-keys // block)), 32), warps)
+
+    # Meeting again costs the blocks about as much as one of them takes for 32 KiB.
+    alone, split = [tile(1 << 15, 8)], [tile(1 << 13, 2), tile(1 << 14, 4), tile(1 << 12, 1), tile(1 << 16, 8)]
+    return alone + split if alone[0].splits == 1 else split + alone
 
 
 def write(kernel: Attention, body: Body, tile: Tile) -> Variant:

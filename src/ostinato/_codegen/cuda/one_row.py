@@ -6,12 +6,12 @@ The columns lie down the tile and the depth across it. A block has all its weigh
 from __future__ import annotations
 
 from ostinato._codegen.cuda.body import Body
+from ostinato._codegen.cuda.costs import Tile
 from ostinato._codegen.cuda.factors import Cut, Product
 from ostinato._codegen.cuda.feed import feed_of
 from ostinato._codegen.cuda.operators import type_name
 from ostinato._codegen.cuda.products import store_columns
 from ostinato._codegen.cuda.source import Value
-from ostinato._codegen.cuda.tiles import Tile
 from ostinato._ir.dim import ceil_divide, evaluate
 from ostinato._ir.index import volume
 from ostinato._ir.scalar import Accumulator

@@ -37,7 +37,9 @@ def choose(kernel: Pointwise | Serial, chip: Chip, points: int) -> list[Tile]:
     if isinstance(kernel, Serial):
         return [Tile(min(power_of_two(points), 32), 1)]
     widest = 128 * 16 // max(2, *(buffer.dtype.itemsize for buffer in kernel.written))
-    likeliest = Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), 128), widest), 4)
+    # A window makes many loads for each point, so they had better be vectors.
+    least = 512 if find(kernel, Fold) else 128
+    likeliest = Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), least), widest), 4)
     shapes = (128, 4), (256, 4), (512, 4), (1024, 4), (256, 1), (512, 2), (512, 8), (2048, 8)
     return [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
 

@@ -33,6 +33,9 @@ class Kernel:
             self.function = checked(cuda.cuModuleGetFunction(module, program.name.encode()), action)
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cuda.cuFuncSetAttribute(self.function, limit, self.shared_bytes), action)
+            # A multiprocessor must drain to divide its memory anew, so the next kernel would crowd onto the idle ones.
+            carveout = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(cuda.cuFuncSetAttribute(self.function, carveout, 100), action)
 
 
 def launch_each(work: Work[Memory, Kernel], stream: Any) -> None:
