@@ -59,17 +59,17 @@ class Emitter(Indexer):
         self._written = set(written)
         self._addresses: dict[Buffer, Instruction] = {}
 
-    def view(self, address: Instruction, dtype: DType) -> Buffer:
-        """Memory that does not change, as a buffer."""
+    def view(self, address: Instruction, dtype: DType, is_written: bool = False) -> Buffer:
+        """Memory as a buffer."""
         buffer = Buffer(-1 - len(self._addresses), dtype, 0, False)
         self._addresses[buffer] = address
+        if is_written:
+            self._written.add(buffer)
         return buffer
 
     def local(self, count: int, dtype: DType) -> Buffer:
         address = self.pure(Code.LOCAL, ADDRESS, detail=(count * dtype.itemsize, len(self._addresses)))
-        buffer = self.view(address, dtype)
-        self._written.add(buffer)
-        return buffer
+        return self.view(address, dtype, is_written=True)
 
     def zeros(self, nbytes: int) -> Instruction:
         return self.pure(Code.ZEROS, ADDRESS, detail=nbytes)

@@ -15,7 +15,7 @@ from ostinato._codegen.cpu.loops import Function, Machine
 from ostinato._codegen.cpu.nibbles import Nibbles
 from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
-from ostinato._codegen.cpu.reciprocals import with_reciprocals
+from ostinato._codegen.cpu.shortcuts import with_shortcuts
 from ostinato._codegen.cpu.widening import slow_operand, with_wide
 from ostinato._codegen.cpu.winograd import Winograd
 from ostinato._codegen.generator import Implementation, Scratch
@@ -41,7 +41,7 @@ class LoopGenerator:
 
     def implement(self, kernel: Kernel, name: str) -> Implementation:
         native = {Op.ROUND_FLOAT16} if self.machine.has_float16 else set()
-        buffers, kernel = len(kernel.buffers), with_reciprocals(kernel)
+        buffers, kernel = len(kernel.buffers), with_shortcuts(kernel)
         return self._implement(elementary.expand(kernel, elementary.EXPANSIONS.keys() - native), name, buffers)
 
     def _implement(self, kernel: Kernel, name: str, buffers: int) -> Implementation:

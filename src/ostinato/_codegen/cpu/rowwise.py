@@ -35,7 +35,9 @@ def lower(code: Emitter, kernel: Rowwise) -> Dim:
     length, folds = costs.usual(volume(columns)), find(stores, Fold)
     work = (*(fold.body for fold in folds), *(stores if kernel.per_element else ()))
     work = substitute(work, {fold: start(fold) for fold in folds})
-    cost = costs.cycles_along(work, columns[-1], lanes) + _ACROSS_LANES_CYCLES * len(folds) / length
+    along = min(reversed(columns), key=lambda axis: costs.cycles_along(work, axis, lanes))
+    columns = *(axis for axis in columns if axis is not along), along
+    cost = costs.cycles_along(work, along, lanes) + _ACROSS_LANES_CYCLES * len(folds) / length
     if min([costs.usual(costs.cycles(work)), *(costs.cycles_along(work, axis, lanes) for axis in rows)]) < cost:
         return pointwise.lower(code, across)
     with shared(code, extents(rows)) as index:

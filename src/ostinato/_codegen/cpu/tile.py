@@ -7,6 +7,7 @@ operand. A convolution makes no copy of its windows.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -20,10 +21,14 @@ from ostinato._ir.dim import Axis, Dim, Extremum, always, at_most, bounds, known
 from ostinato._ir.index import extents, loops, ravel, stride, volume
 from ostinato._ir.kernel import Axes, Buffer, Read, Store
 from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr, scalar
+from ostinato._ir.scalar import Expr, masked, scalar
 from ostinato._ir.term import substitute
 
+Prefetch = Callable[[Dim], None]
+
 _MOST_ZEROS = 1 << 16
+# It takes this many independent sums to hide the latency of a multiply-add.
+_CHAINS = 8
 
 
 def tallest(registers: int, vectors: int) -> int:
@@ -42,7 +47,8 @@ def accumulate(code: Emitter, sums: Sequence[Sequence[Running]], left: Sequence[
 class Tile:
     """`weights` is one panel and `sums` takes the result: both have rows of `width` elements.
 
-    A step of depth takes `bundle` elements of each operand. `prefetch` is called at each step.
+    Where the condition `adds` holds, the result is added to what is there. A step of depth takes `bundle`
+    elements of each operand. `prefetch` is called at each step.
     """
 
     code: Emitter
@@ -51,11 +57,12 @@ class Tile:
     depth: Axes
     weights: Buffer
     sums: Buffer
+    adds: Dim
     width: int
     columns: Sequence[Vector]
     bundle: int
     is_small: bool
-    prefetch: Callable[[Dim], None]
+    prefetch: Prefetch
 
     def multiply(self, first: Dim, height: int, is_full: bool) -> None:
         """Unless the tile `is_full`, it may reach past the last row."""
@@ -105,17 +112,23 @@ class Tile:
         code = self.code
         depth, left = merged(self.depth, left)
         taps, inner = depth[:-1], depth[-1] if depth else Axis(1, "step")
-        sums = [[code.variable(scalar(0, left.dtype), each.lane) for each in self.columns] for _ in indices]
+        products = len(indices) * len(self.columns)
+        unroll = _unroll(inner.extent, products)
+        # A short tile gives each of its unrolled steps sums of its own.
+        copies = unroll if left.dtype.is_float and products < _CHAINS else 1
+        zero = scalar(0, left.dtype)
+        sums = [[[code.variable(zero, each.lane) for each in self.columns] for _ in indices] for _ in range(copies)]
         with nest(code, taps) as tap:
             rows, any_inside = _unpadded(code, [substitute(left, index | tap) for index in indices], inner)
             first = ravel(list(tap.values()), extents(taps)) * inner.extent
             with code.branch(any_inside):
-                for steps in sweep(code, inner.extent, 1, _unroll(inner.extent, len(rows) * len(self.columns))):
-                    for step in steps:
-                        self._step(sums, substitute(rows, {inner: step.start}), first + step.start)
-        for row, totals in enumerate(sums):
-            places = (row * self.width + each.places for each in self.columns)
-            code.store(*(Store(self.sums, place, total.get()) for place, total in zip(places, totals)))
+                for steps in sweep(code, inner.extent, 1, unroll):
+                    for step, own in zip(steps, itertools.cycle(sums)):
+                        self._step(own, substitute(rows, {inner: step.start}), first + step.start)
+        for row, column in itertools.product(range(len(indices)), range(len(self.columns))):
+            place = row * self.width + self.columns[column].places
+            earlier = masked(read(self.sums, place), (self.adds,))
+            code.store(Store(self.sums, place, sum((own[row][column].get() for own in sums), earlier)))
 
     def _step(self, sums: Sequence[Sequence[Running]], left: Sequence[Expr], step: Dim) -> None:
         code = self.code
@@ -142,6 +155,8 @@ class Tile:
 def _unroll(extent: Dim, products: int) -> int:
     if isinstance(extent, int) and extent <= 4:
         return max(extent, 1)
+    if products <= 3 and known_factor(extent) % 4 == 0:
+        return 4
     return 2 if products <= 12 and known_factor(extent) % 2 == 0 else 1
 
 

@@ -1,21 +1,25 @@
-"""Multiplies in place of dividing, which is several times slower, where the last bit was never promised."""
+"""Quicker arithmetic where the last bit was never promised: products for quotients, and a softmax's own exp."""
 
 from __future__ import annotations
 
 from ostinato._codegen.cpu.folds import outside_folds
+from ostinato._codegen.elementary import softmax_weight
+from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Fold, Kernel, Rowwise
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const, Expr
 from ostinato._ir.term import Term, transform
 
 
-def with_reciprocals(kernel: Kernel) -> Kernel:
+def with_shortcuts(kernel: Kernel) -> Kernel:
     columns = kernel.columns if isinstance(kernel, Rowwise) else ()
 
     def rule(term: Term) -> Term:
         match term:
             case Apply(_, Op.ERF | Op.TANH as op, (Apply(_, Op.DIVIDE, (x, Const() as divisor)),)):
                 return Expr.apply(op, x * (1 / divisor)) if 1e-30 < abs(divisor.value) < 1e30 else term
+            case Apply(DType.float32, Op.EXP, (Apply(_, Op.SUBTRACT, (x, Fold(_, Op.MAX, _, body))) as shifted,)):
+                return softmax_weight(shifted) if body is x else term
             case Apply(dtype, Op.DIVIDE, (x, divisor)) if dtype.is_float and _varies(x, columns):
                 return x * (1 / divisor) if _follows_from_sums(divisor) and not _varies(divisor, columns) else term
         return term
