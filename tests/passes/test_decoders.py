@@ -1,8 +1,11 @@
 """A decoder's layer, as exporters write it, is a few kernels, and none of them copies the cache."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
+import ostinato
 from ostinato._compiler import compile_model
 from ostinato._devices.cpu import target_for
 from ostinato._model.reader import read_model
@@ -98,3 +101,20 @@ def test_weights_of_4_bits_stay_so_and_are_as_exact_as_onnxruntimes(level, provi
     assert sum(each.nbytes for each in stored.values()) == 96 * 8 * (16 + 4)
     (exact,), (rounded,) = (reference(model(each)).run(None, feed) for each in (0, level))
     assert_close(ours.run(None, feed), [exact], max(np.linalg.norm(rounded - exact) / np.linalg.norm(exact), 1e-5))
+
+
+def test_a_merged_export_starts_its_cache_in_one_branch_and_appends_in_the_other(provider):
+    model = build("""g (bool[1] later, float[2, L, 8] x, float[2, P, 8] past) => (float[2, S, 8] present) {
+        present = If(later) <then_branch = more () => (float[2, S, 8] a) { n = Neg(x)  a = Concat<axis = 1>(past, n) },
+                             else_branch = first () => (float[2, S, 8] b) { b = Neg(x) }> }""")
+    ours, whole = session(model, provider), normal(2, 7, 8)
+    cache, binding = ours.create_growable_ortvalue(whole[:, :0], axis=1, capacity=5), ours.io_binding()
+    binding.bind_ortvalue_input("past", cache)
+    binding.bind_ortvalue_output("present", cache)
+    for start, end, kept in (0, 3, 3), (3, 4, 4), (4, 6, 4), (0, 7, 4), (4, 5, 5), (0, 2, 2):
+        binding.bind_cpu_input("later", np.array([start > 0]))
+        binding.bind_cpu_input("x", -whole[:, start:end])
+        with nullcontext() if end == kept else pytest.raises(ostinato.InvalidArgument, match="room for 5"):
+            ours.run_with_iobinding(binding)
+        np.testing.assert_array_equal(cache.numpy(), whole[:, :kept])
+    assert compile_model(read_model(model), target_for("avx2", {}), {}).updated == {"past": Shared("present", 1)}

@@ -66,7 +66,12 @@ class Blocks:
         """Runs a graph on its arguments, leaves its results at the destinations, and then runs the `last` kernels."""
         graph = simplify(graph)
         tasks = Tasks(graph, arguments, destinations, self.buffers, self.generator.max_buffers)
-        placed = zip(graph.results, destinations)
+        # A branch that writes a result where it is wanted checks the fit itself, since only it knows the size.
+        placed = [
+            (value, place)
+            for value, place in zip(graph.results, destinations)
+            if not (isinstance(value, calls.Result) and tasks.places[value] == place)
+        ]
         fits = {
             place.buffer.position: _fitting(value, place) for value, place in placed if isinstance(place, Placement)
         }
