@@ -1,6 +1,7 @@
 """The full build. Exporting it needs npm's registry and PyPI."""
 
 import functools
+import json
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 from ostinato._cli.application import run_application
+from ostinato._web.serving import Preview
 from tests.support import assert_close, build, mlp, normal, reference, rows, session
 from tests.web.harness import RUN_EACH, Tab, in_node, manifest
 from tests.web.models import CONTROL, CONTROL_FEEDS, DOUBLES, SUM, TEXT
@@ -15,8 +17,10 @@ from tests.web.vite import built_with_vite
 
 
 @pytest.fixture(scope="session")
-def full(root):
-    assert run_application(["export-web", "--full", "-o", str(root / "full")]) == 0
+def full(root, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OSTINATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        assert run_application(["export-web", "--full", "-o", str(root / "full")]) == 0
     return root / "full"
 
 
@@ -159,6 +163,15 @@ def test_a_compiler_that_cannot_be_downloaded_is_named(browser, origin, full, se
     error = tab.run(full, "return failure(open('wasm', {}, model))", model=served(DOUBLES))
     assert "cannot download" in error and "packages.zip" in error
     tab.page.close()
+
+
+def test_the_served_page_has_the_model_and_its_external_data(full, tmp_path):
+    onnx.save(onnx.load_from_string(mlp()), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    with Preview(full, manifest(full), tmp_path / "m.onnx", rows(1), 0) as server:
+        demo = json.loads(server.files["/demo.json"])
+        (external,) = demo["externalData"]
+        found = [server.files[address.removeprefix(".")] for address in (demo["model"], external["data"])]
+    assert (external["path"], found) == ("m.data", [tmp_path / "m.onnx", tmp_path / "m.data"])
 
 
 def test_it_runs_in_node(full, tmp_path):

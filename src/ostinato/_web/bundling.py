@@ -31,7 +31,7 @@ def player(name: str, kind: str, providers: Sequence[str], files: Iterable[str],
         "openModel": f"open{kind.title()}",
         "files": _object(urls, "  "),
     }
-    ending = ["export { env, InferenceSession, Tensor };"]
+    ending = [f"export{form} {{ env, InferenceSession, Tensor }};" for form in ("", " default")]
     ending += ['export const modelUrl = BUILD.files["model.json"];'] * (kind == "reduced")
     return "\n".join([joined(["session", kind, *providers]), f"const BUILD = {_object(build)};", *ending, ""]).encode()
 

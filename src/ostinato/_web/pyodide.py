@@ -46,7 +46,9 @@ def python_files(cache: Cache) -> _Files:
     fetched = _remembered(cache, key_of("pyodide", PYODIDE, NUMPY), _fetch)
     packed = _remembered(cache, key_of("pyodide packages", fingerprint()), lambda: _pack(fetched))
     lock = {"info": json.loads(fetched[LOCK])["info"], "packages": {}}
-    return {**{name: fetched[name] for name in RUNTIME}, **packed, LOCK: json.dumps(lock).encode()}
+    # The source map stays behind.
+    runtime = {name: fetched[name].removesuffix(b"//# sourceMappingURL=pyodide.mjs.map\n") for name in RUNTIME}
+    return {**runtime, **packed, LOCK: json.dumps(lock).encode()}
 
 
 def _remembered(cache: Cache, key: str, make: Callable[[], _Files]) -> _Files:

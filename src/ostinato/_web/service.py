@@ -26,7 +26,7 @@ from ostinato._web.parts import part_json, write_kernels, write_weights
 
 def answer(operation: str, request: Json) -> Json:
     try:
-        return {"result": {"compile": _compile, "call": _call}[operation](**request)}
+        return {"result": _compile(**request) if operation == "compile" else _call(**request)}
     except OstinatoError as error:
         return {"error": type(error).__name__, "message": str(error)}
     except MemoryError:

@@ -30,7 +30,7 @@ class Preview(ThreadingHTTPServer):
     def __init__(self, folder: Path, manifest: Json, model: Path, feed: Mapping[str, Any], port: int) -> None:
         self.files: dict[str, Path | bytes] = {f"/{name}": folder / name for name in manifest["files"]}
         self.files |= {"/index.html": _PAGE / "index.html", "/page.mjs": _PAGE / "page.mjs"}
-        demo = {"title": model.name, "model": "./model.json", "externalData": []}
+        demo: Json = {"title": model.name, "model": "./model.json", "externalData": []}
         if manifest["build"] == "full":
             demo |= self._add_source(model)
         demo["feed"] = [[name, _tensor_json(name, value)] for name, value in feed.items()]

@@ -35,6 +35,9 @@ class Site:
         self.write(f"{entry}.d.mts", bundling.declarations(kind))
         exports = {".": {"types": f"./{entry}.d.mts", "default": f"./{entry}.mjs"}, "./*": "./*"}
         package = {"name": name, "version": "0.0.0", "private": True, "type": "module", "exports": exports}
+        if compiler:
+            # Pyodide names this package, and never loads it. Vite's server would fail to find it.
+            package["browser"] = {"ws": False}
         self.write("package.json", _indented(package))
         manifest = {"name": name, "build": kind, "format": FORMAT, "entry": f"{entry}.mjs", **holds}
         manifest["files"] = dict(self.sizes)

@@ -182,3 +182,6 @@ export declare const env: {
     device?: GPUDevice;
   };
 };
+
+declare const ostinato: { env: typeof env; InferenceSession: typeof InferenceSession; Tensor: typeof Tensor };
+export default ostinato;

@@ -7,6 +7,8 @@ import { topOfClass } from "./sizes.mjs";
 /** @import { Connection } from "./connection.mjs" */
 /** @import { Bytes } from "./internal.mjs" */
 
+const SPARE_WINDOWS = 8;
+
 export class Queue {
   #connection;
   #device;
@@ -16,7 +18,7 @@ export class Queue {
   #verdicts = [];
   /** @type {{window: GPUBuffer, destination: Bytes, done?(): void}[]} */
   #reads = [];
-  /** Mappable buffers that the last wait used, and the next may. @type {GPUBuffer[]} */
+  /** Mappable buffers that earlier waits used, oldest first. @type {GPUBuffer[]} */
   #windows = [];
 
   /** @param {Connection} connection */
@@ -86,7 +88,8 @@ export class Queue {
     const copies = await Promise.allSettled(reads.map(({ window, destination }) => readWindow(window, destination)));
     const [action, error] = (await Promise.all(verdicts)).find(([, error]) => error) ?? [];
     const failed = copies.find((copy) => copy.status === "rejected");
-    if (reads.length) this.release();
+    const surplus = reads.length ? this.#windows.length - SPARE_WINDOWS : 0;
+    for (const window of this.#windows.splice(0, surplus)) window.destroy();
     this.#windows.push(...reads.map(({ window }) => window));
     if (error || failed) {
       this.release();

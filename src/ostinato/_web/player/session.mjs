@@ -39,6 +39,7 @@ export class InferenceSession {
 
   /** @param {ModelSource} model @param {Options} options */
   static async create(model, options = {}) {
+    if (typeof options !== "object" || !options) throw invalidArgument("a session's options are an object.");
     const [names, declined] = [providerNames(options), new Map()];
     const library = await openLibrary(await BUILD.openModel(model, options), names, declined);
     try {
