@@ -86,3 +86,14 @@ def test_an_unknown_tensor_is_named_and_the_profile_written():
     with pytest.raises(InvalidArgument, match=r"'nothing'.*p\.hatchet"):
         profiler.finalize(profile)
     assert counts(json.loads(Path("p.hatchet").read_text())) == {1} and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("keys", [5, 700])
+def test_a_tensor_is_read_after_the_last_stage_that_its_kernel_launches(provider, keys):
+    model = build("""g (float[1, 8] q, float[8, P] k, float[P, 8] v) => (float[1, 8] y) {
+        logits = MatMul(q, k) weights = Softmax(logits) attended = MatMul(weights, v) y = Softmax(attended) }""")
+    q, k, v = normal(1, 8), normal(8, keys), normal(keys, 8)
+    profile = profiler.start(tensor_metrics={"attended": ("attended", "sum")})
+    session(model, provider).run(None, {"q": q, "k": k, "v": v})
+    weights = np.exp(q @ k)
+    assert measured(profiler.get(profile)) == pytest.approx({"attended": (weights @ v).sum() / weights.sum()}, rel=1e-3)

@@ -30,12 +30,14 @@ class Implementation:
     """A kernel as launches: usually one stage, with its variants.
 
     Each stage takes the kernel's buffers and then the scratch buffers. `packings` gives, by a constant buffer's
-    position, the function from its flat array to the array that all the variants read instead.
+    position, the function from its flat array to the array that all the variants read instead. The
+    stage numbered `main` does most of the work at any size, and those after it may have nothing to do.
     """
 
     stages: tuple[tuple[Variant, ...], ...]
     packings: Mapping[int, Callable[[Array], Array]] = field(default_factory=dict)
     scratch: tuple[Scratch, ...] = ()
+    main: int = -1
 
 
 class Generator(Protocol):

@@ -76,8 +76,10 @@ class Segments:
                 for value, (tensor, buffer) in task.results.items()
             }
             rereads = not isinstance(kernel, Pointwise | Rowwise | Serial)
-            for stage in implementation.stages:
-                done = (_flops(kernel), _bytes(kernel), results) if stage is implementation.stages[-1] else (0, 0, {})
+            main = implementation.main % len(implementation.stages)
+            for number, stage in enumerate(implementation.stages):
+                costs = (_flops(kernel), _bytes(kernel)) if number == main else (0, 0)
+                done = *costs, results if number >= main else {}
                 idle = (Variant(stage[0].program, (0,), (task.idle,)),) if task.idle else ()
                 variants = (*idle, *map(_hosted, stage))
                 steps.append(

@@ -79,6 +79,7 @@ class Step:
     Its kernel takes `buffers`, the segment's table of sizes, the fault word and, where kernels read the clock
     themselves, a stamp pointer that is null unless the run is profiled. The heaviest of `origins` stands first.
     `results` are the model's named values that it finishes storing, densely but with their axes in any order.
+    Where several steps name a value, the last that is launched finishes it.
     """
 
     name: str

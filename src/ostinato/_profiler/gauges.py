@@ -65,10 +65,11 @@ class Gauges:
     def _sightings(self, plan: Plan, leg: Leg, sized: Sized, name: str) -> Iterator[tuple[int, Stored, Values]]:
         choices = sized.binding.choices
         if name not in self._ends:
-            for number, choice in enumerate(choices):
+            for number, choice in reversed(list(enumerate(choices))):
                 result = choice.step.results.get(name)
                 if can_be_tapped(result, plan):
                     yield number, result, sized.values
+                    break
         elif leg.stop is None and sized is leg.segments[-1]:
             end = end_named(plan, name)
             if can_be_tapped(end, plan):
