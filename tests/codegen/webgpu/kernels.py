@@ -73,7 +73,7 @@ KERNELS = {
     "long_indices": (long_indices(), [200]),
     "nested_folds": (nested_folds(), [0, 5]),
     "split_product": (kernels.product(FLOAT, FLOAT, columns=6, depth=60001), [1, 3, 40]),
-    "split_normalisation": (kernels.normalisation(2, 4 * n), [12000, 13001]),
+    "split_normalisation": (kernels.normalisation(2, 4 * n), [3000, 9001]),
     "split_softmax": (kernels.softmax(11, n, along_rows=True), [1700]),
     "split_reduction": (kernels.whole_reduction(), [5000]),
     "long_cache": (kernels.attention(FLOAT, queries=1, depth=8, reach=4300), [257, 4500]),

@@ -18,6 +18,10 @@ from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Ke
 from ostinato._ir.scalar import Expr
 from ostinato._ir.term import walk
 from ostinato._plan.plan import Target
+from ostinato._plan.webgpu import SOFTWARE
+
+# Drivers seldom overlap a loop's turns, so each turn waits for memory once. A processor only gets more to compile.
+_READS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,16 @@ class WebGpuGenerator:
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
         if isinstance(kernel, Attention):
-            return self._in_stages(FusedAttention(kernel, self._scratch_position(kernel), self._has_subgroups), name)
+            reach = 1 if self.target.architecture == SOFTWARE else _READS_IN_FLIGHT
+            attention = FusedAttention(kernel, self._scratch_position(kernel), self._has_subgroups, reach)
+            return replace(self._in_stages(attention, name), main=0)
         if not isinstance(kernel, Contraction | BlockProduct):
             return self._with_gathers(kernel, name)
         if kernel.left.dtype.itemsize != 4:
             return self._with_gathers(kernel.decomposed(), name)
         product = Product(kernel, self._scratch_position(kernel), self.target.architecture)
         packings = {buffer.position: panels for buffer, panels in product.operands.packings.items()}
-        return replace(self._in_stages(product, name), packings=packings)
+        return replace(self._in_stages(product, name), packings=packings, main=0)
 
     @property
     def _has_subgroups(self) -> bool:

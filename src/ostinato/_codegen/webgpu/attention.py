@@ -9,6 +9,7 @@ second stage merges their sums.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -41,10 +42,11 @@ class FusedAttention:
     """A kernel's stages and buffers. Two stages need scratch memory, as buffer number `position`.
 
     For each split and query, that has the quads of the weighted values, and then one with the peak and the total.
+    A thread makes up to `reach` reads before it uses any.
     """
 
-    def __init__(self, kernel: Attention, position: int | None, has_subgroups: bool) -> None:
-        self.kernel, self.team = kernel, Team(_THREADS, _THREADS, 1, has_subgroups)
+    def __init__(self, kernel: Attention, position: int | None, has_subgroups: bool, reach: int) -> None:
+        self.kernel, self.reach, self.team = kernel, reach, Team(_THREADS, _THREADS, 1, has_subgroups)
         self.batch, self.queries, self.keys = volume(kernel.batch), kernel.queries.extent, kernel.keys.extent
         self.quads = -(-bounds(kernel.width.extent)[1] // 4)
         self.rows, self.splits = self.batch * self.queries, minimum(ceil_divide(self.keys, _THREADS), _MOST_SPLITS)
@@ -130,21 +132,21 @@ class FusedAttention:
             store_sums(code, stores, (kernel.width,), DType.float32)
         return code.text
 
-    def _partial(self, code: Printer, quad: Dim) -> str:
-        shape = self.splits, self.batch, self.queries, self.quads + 1
-        return code.index(ravel((*map(local, shape, ("split", "batch", "query")), quad), shape))
+    def _partial(self, code: Printer, split: Dim, quad: Dim) -> str:
+        index = split, local(self.batch, "batch"), local(self.queries, "query"), quad
+        return code.index(ravel(index, (self.splits, self.batch, self.queries, self.quads + 1)))
 
     def _keep(self) -> str:
         """A `finish` that leaves the sums for the second stage."""
-        code, write = Printer(), f"write{self.scratch[0].position}x4"
+        code, write, split = Printer(), f"write{self.scratch[0].position}x4", local(self.splits, "split")
         with code.block(_FINISH):
-            code.line(f"{write}({self._partial(code, local(self.quads, 'quad'))}, weighted);")
+            code.line(f"{write}({self._partial(code, split, local(self.quads, 'quad'))}, weighted);")
             with code.block("if (quad == 0)"):
-                code.line(f"{write}({self._partial(code, self.quads)}, vec4(peak, total, 0.0, 0.0));")
+                code.line(f"{write}({self._partial(code, split, self.quads)}, vec4(peak, total, 0.0, 0.0));")
         return code.text
 
     def _merge(self) -> Draft:
-        code, read, shape = Printer(), f"read{self.scratch[0].position}x4", (self.batch, self.queries, self.quads)
+        code, shape = Printer(), (self.batch, self.queries, self.quads)
         groups = ceil_divide(product(shape), _THREADS)
         with entry_point(code, _THREADS, groups):
             code.line(f"let item = {_THREADS} * group + thread;")
@@ -152,30 +154,45 @@ class FusedAttention:
             names = "batch", "query", "quad"
             *_, quad = map(code.declare, names, unravel(local(product(shape), "item"), shape), shape)
             code.line(f"var peak = {_LOWEST};")
-            with code.loop("split", self.splits):
-                code.line(f"peak = max(peak, {read}({self._partial(code, self.quads)}).x);")
             code.line("var weighted = vec4<f32>();")
             code.line("var total = 0.0;")
-            with code.loop("split", self.splits):
-                code.line(f"let own = {read}({self._partial(code, self.quads)});")
-                code.line("let decay = softmax_weight(own.x - peak);")
-                code.line(f"weighted += decay * {read}({self._partial(code, quad)});")
-                code.line("total += decay * own.y;")
+            with code.loop("first", self.splits, step=self.reach) as first:
+                self._merge_some(code, [first + step for step in range(self.reach)], quad)
             code.line("finish(0, batch, query, quad, weighted, peak, total);")
         return Draft.of(code, groups, [self._finish])
 
+    def _merge_some(self, code: Printer, splits: list[Dim], quad: Dim) -> None:
+        """Past the last split, it reads that one again and leaves it out."""
+
+        def read(split: Dim, quad: Dim) -> str:
+            place = self._partial(code, minimum(split, self.splits - 1), quad)
+            return code.let(f"read{self.scratch[0].position}x4({place})")
+
+        parts = [(read(split, self.quads), read(split, quad)) for split in splits]
+        for split, (own, weighted) in zip(splits, parts):
+            highest = code.let(f"max(peak, {own}.x)", "highest")
+            old, new = (code.let(f"softmax_weight({peak} - {highest})", "decay") for peak in ("peak", f"{own}.x"))
+            with code.only_if((less_than(split, self.splits),)):
+                code.line(f"weighted = {old} * weighted + {new} * {weighted};")
+                code.line(f"total = {old} * total + {new} * {own}.y;")
+                code.line(f"peak = {highest};")
+
 
 class _Main:
-    """The first stage's `main`, for `count` queries to a workgroup. A single query fills all lanes of its vector."""
+    """The first stage's `main`, for `count` queries to a workgroup. A single query fills all lanes of its vector.
+
+    The workgroup's array `shelf` holds its queries at first, and its slices' sums at the end.
+    """
 
     def __init__(self, whole: FusedAttention, count: int, is_split: bool) -> None:
         self.whole, self.team, self.code = whole, whole.team, Printer()
         self.vectors = [range(count)[first : first + 4] for first in range(0, count, 4)]
-        self.slices = _THREADS // max(whole.quads, 1)
+        self.slices = 1 << (_THREADS // max(whole.quads, 1)).bit_length() - 1
+        self.depth = -(-bounds(whole.kernel.depth.extent)[1] // 4)
         grid = whole.splits if is_split else 1, whole.batch, ceil_divide(whole.queries, count)
         self.groups, code = product(grid), self.code
         code.line(f"var<workgroup> weights: array<vec4<f32>, {len(self.vectors) * _THREADS}>;")
-        code.line(f"var<workgroup> partials: array<vec4<f32>, {min(count, 4) * _THREADS}>;\n")
+        code.line(f"var<workgroup> shelf: array<vec4<f32>, {min(count, 4) * _THREADS}>;\n")
         with entry_point(code, _THREADS, self.groups, self.team.shuffles) as (group, thread):
             split, _, tile = map(code.declare, ("split", "batch", "tile"), unravel(group, grid), grid)
             code.declare("quad", thread % whole.quads, whole.quads)
@@ -186,6 +203,7 @@ class _Main:
             for vector in range(len(self.vectors)):
                 code.line(f"var peak{vector} = vec4({_LOWEST});")
                 code.line(f"var total{vector} = vec4<f32>();")
+            self._stage_queries(count, count * tile, thread)
             with code.loop("start", whole.keys, _THREADS * split, _THREADS * (_MOST_SPLITS if is_split else 1)):
                 code.line(f"let count = min({code.index(whole.keys)} - start, {_THREADS});")
                 self._weigh_keys(count)
@@ -195,15 +213,23 @@ class _Main:
             for vector, queries in enumerate(self.vectors):
                 self._merge_slices(vector, queries, whole.queries - count * tile)
 
+    def _stage_queries(self, count: int, first: Dim, thread: Dim) -> None:
+        code = self.code
+        with code.loop("place", count * self.depth, thread, _THREADS) as place:
+            query, quad = minimum(first + place // self.depth, self.whole.queries - 1), place % self.depth
+            code.line(f"shelf[{code.index(place)}] = read_query(batch, {code.index(query)}, {code.index(quad)});")
+        code.line("workgroupBarrier();")
+
     def _weigh_keys(self, count: int) -> None:
         code = self.code
         code.line("let key = start + min(thread, count - 1);")
         for query in range(count):
             code.line(f"var product{query} = vec4<f32>();")
-        with code.loop("depth", ceil_divide(self.whole.kernel.depth.extent, 4)):
-            code.line("let part = read_key(batch, key, depth);")
-            for query in range(count):
-                code.line(f"product{query} = fma(read_query(batch, query{query}, depth), part, product{query});")
+        with code.unrolled("turn", self.depth, self.whole.reach) as quads:
+            parts = [code.let(f"read_key(batch, key, {code.index(quad)})", "part") for quad in quads]
+            for (quad, part), query in itertools.product(zip(quads, parts), range(count)):
+                own = f"shelf[{code.index(self.depth * query + quad)}]"
+                code.line(f"product{query} = fma({own}, {part}, product{query});")
         for vector, queries in enumerate(self.vectors):
             scores = (code.let(f"score(batch, query{query}, key, dot(product{query}, vec4(1.0)))") for query in queries)
             logits = code.let(f"vec4({', '.join(scores)})", "logits")
@@ -217,29 +243,31 @@ class _Main:
                 code.line(f"weighted{query} *= {decay}.{lane};")
 
     def _add_values(self) -> None:
-        """The loop has a fixed length, so that the driver can unroll it and overlap its reads."""
         code = self.code
-        with code.loop("turn", -(-_THREADS // self.slices)):
-            code.line(f"let place = {self.slices} * turn + slice;")
-            code.line("let source = min(place, count - 1);")
-            code.line("let part = select(vec4(0.0), read_value(batch, start + source, quad), place < count);")
-            for vector, queries in enumerate(self.vectors):
-                weight = code.let(f"weights[{vector * _THREADS} + source]", "weight")
-                for query, lane in zip(queries, LANES):
-                    code.line(f"weighted{query} = fma(vec4({weight}.{lane}), part, weighted{query});")
+        with code.unrolled("turn", _THREADS // self.slices, self.whole.reach) as steps:
+            places = [code.let(f"{code.index(self.slices * step)} + slice", "place") for step in steps]
+            sources = [code.let(f"min({place}, count - 1)", "source") for place in places]
+            values = [code.let(f"read_value(batch, start + {source}, quad)", "value") for source in sources]
+            for place, source, value in zip(places, sources, values):
+                part = code.let(f"select(vec4(0.0), {value}, {place} < count)", "part")
+                for vector, queries in enumerate(self.vectors):
+                    weight = code.let(f"weights[{vector * _THREADS} + {source}]", "weight")
+                    for query, lane in zip(queries, LANES):
+                        code.line(f"weighted{query} = fma(vec4({weight}.{lane}), {part}, weighted{query});")
 
     def _merge_slices(self, vector: int, queries: range, remaining: Dim) -> None:
         """Adds up the slices for a vector's queries, and stores. `remaining` counts those from the tile's first on."""
         code, quads, first = self.code, self.whole.quads, queries[0]
         for lane, query in enumerate(queries):
-            code.line(f"partials[{lane * _THREADS} + thread] = weighted{query};")
+            code.line(f"shelf[{lane * _THREADS} + thread] = weighted{query};")
         code.line("workgroupBarrier();")
         totals = code.let(self.team.call("team_add", f"total{vector}"), "totals")
         with code.loop("output", len(queries) * quads, local(_THREADS, "thread"), _THREADS):
             code.line(f"let lane = output / {quads};")
             code.line("var merged = vec4<f32>();")
-            with code.loop("part", self.slices):
-                code.line(f"merged += partials[{_THREADS} * lane + {quads} * part + output % {quads}];")
+            code.line(f"let first = {_THREADS} * lane + output % {quads};")
+            with code.unrolled("turn", self.slices, self.whole.reach) as parts:
+                code.line(f"merged += {' + '.join(f'shelf[first + {code.index(quads * part)}]' for part in parts)};")
             with code.block(f"if ({first} + lane < {code.index(remaining)})"):
                 sums = f"merged, peak{vector}[lane], {totals}[lane]"
                 code.line(f"finish(split, batch, query{first} + lane, output % {quads}, {sums});")

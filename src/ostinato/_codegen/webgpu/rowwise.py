@@ -29,7 +29,7 @@ _LEAST_THREADS = 64
 # Rows whose length varies get a small team up to this many elements.
 _SHORT_ROW = 256
 # Rows are split if a thread would take more than so many turns in a pass, and they fill no more than so many groups.
-_MANY_TURNS, _FEW_GROUPS = 48, 96
+_MANY_TURNS, _FEW_GROUPS = 16, 96
 _SPLITS = 32
 
 
@@ -137,8 +137,7 @@ class _Main:
         width, columns = self.whole.width, self.whole.kernel.columns
         items, spacing = self.whole.columns // width, self.splits * self.team.size
         first, turns = self.team.size * self.split + self.member, ceil_divide(items, spacing)
-        # Without a loop, what one pass has read is still in registers for the next. With one, all threads take the
-        # same turns, so that the driver can unroll it.
+        # Without a loop, what one pass has read is still in registers for the next.
         with nullcontext(0) if turns == 1 else self.code.loop("turn", turns) as turn:
             wanted = spacing * turn + first
             item = minimum(wanted, items - 1)

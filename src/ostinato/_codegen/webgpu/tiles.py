@@ -6,7 +6,7 @@ At batch 1 there are too few outputs to occupy a large GPU, so a workgroup's thr
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ostinato._codegen.webgpu.printer import Printer
@@ -14,6 +14,9 @@ from ostinato._codegen.webgpu.shader import entry_point
 from ostinato._codegen.webgpu.tiling import WORKGROUP_VECTORS, Tiling
 from ostinato._ir.dim import Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._ir.index import unravel
+from ostinato._ir.scalar import Mask, undecided
+
+_SLICES_A_TURN = 16
 
 
 @dataclass(frozen=True)
@@ -80,42 +83,49 @@ class Tile:
         self.code.declare(f"quad{number}", minimum(self.start + quad, self.problem.quads - 1), self.problem.quads)
         return f"{function}(batch, {{}}, quad{number})"
 
-    def _multiply(self, left: Callable[[int], str], right: Callable[[int, int], str]) -> None:
-        """Adds one quad of the depth. `right` takes a quad of the columns and a step within that of the depth."""
+    def _multiply(self, lefts: list[str], rights: list[list[str]], mask: Mask = ()) -> None:
+        """Adds one quad of the depth, where the mask holds. `rights` has its four steps for each quad of columns."""
         code = self.code
-        lefts = [code.let(left(row), "a") for row in range(self.tiling.rows)]
-        steps = (", ".join(right(quad, step) for step in range(4)) for quad in range(self.tiling.quads))
-        rights = [code.let(f"array({each})", "b") for each in steps]
+        lefts = [code.let(left, "a") for left in lefts]
+        blocks = [code.let(f"array({', '.join(steps)})", "b") for steps in rights]
         for row, quad in self.block:
-            code.line(f"sums{row}_{quad} = multiply_add({lefts[row]}, {rights[quad]}, sums{row}_{quad});")
+            sums = f"sums{row}_{quad}"
+            added = f"multiply_add({lefts[row]}, {blocks[quad]}, {sums})"
+            code.line(f"{sums} = {f'select({sums}, {added}, {code.condition(mask)})' if mask else added};")
 
     def _sum_directly(self) -> None:
-        code, tiling, grain, runs = self.code, self.tiling, self.problem.grain, self.problem.depth // self.problem.grain
+        """A driver does not overlap the turns of a loop, so a turn makes all its reads first."""
+        code, tiling, grain = self.code, self.tiling, self.problem.grain
         lefts = [self._left(row, tiling.down * row + self.down) for row in range(tiling.rows)]
         rights = [self._right("right_run", quad, tiling.across * quad + self.across) for quad in range(tiling.quads)]
         spacing, first = tiling.slices * tiling.splits, tiling.slices * self.split + self.slice
+        runs, span = self.problem.depth // grain, spacing * tiling.steps
 
-        def add(run: Dim, part: int) -> None:
-            weights = [code.let(right.format(code.index(run)), "run") for right in rights]
-            self._multiply(
-                lambda row: lefts[row].format(code.index(grain * run + part)),
-                lambda quad, step: f"{weights[quad]}[{4 * part + step}]",
-            )
+        def read(run: Dim) -> tuple[list[list[str]], list[str]]:
+            quads = (code.index(grain * run + part) for part in range(grain))
+            own = [[code.let(left.format(quad), "a") for left in lefts] for quad in quads]
+            return own, [code.let(right.format(code.index(run)), "run") for right in rights]
 
-        # A driver unrolls a loop, and so overlaps its reads, only if all its threads take the same turns.
-        if runs // spacing != 0:
-            with code.loop("turn", runs // spacing) as turn:
+        def add(masks: dict[Dim, Mask]) -> None:
+            reads = [read(minimum(run, runs - 1) if mask else run) for run, mask in masks.items()]
+            for (own, weights), mask in zip(reads, masks.values()):
                 for part in range(grain):
-                    add(spacing * turn + first, part)
-        if runs % spacing != 0:
-            with code.only_if((less_than(first, runs % spacing),)):
-                for part in range(grain):
-                    add(runs - runs % spacing + first, part)
+                    steps = [[f"{run}[{4 * part + step}]" for step in range(4)] for run in weights]
+                    self._multiply(own[part], steps, mask)
+
+        if runs // span != 0:
+            with code.loop("turn", runs // span) as turn:
+                add({span * turn + start + first: () for start in range(0, span, spacing)})
+        if (rest := runs % span) != 0:
+            with code.only_if((rest - 1,)):
+                places = [start + first for start in range(0, min(bounds(rest)[1], span), spacing)]
+                masks = [undecided([less_than(place, rest)]) for place in places]
+                add({runs - rest + place: mask for place, mask in zip(places, masks) if mask is not None})
 
     def _sum_staged(self) -> None:
         """While one span of the depth is summed from the workgroup's memory, the next is on its way into registers."""
         code, tiling = self.code, self.tiling
-        span, moves = tiling.staged * tiling.slices, list(self._moves())
+        span, moves = tiling.steps * tiling.slices, list(self._moves())
         turns = ceil_divide(self.problem.depth, span * tiling.splits)
         for move in moves:
             code.line(f"var {move.name} = {self.problem.vector}();")
@@ -127,7 +137,7 @@ class Tile:
             code.line("workgroupBarrier();")
             with code.only_if((less_than(turn + 1, turns),)):
                 self._fetch(moves, turn + 1)
-            for own in range(tiling.staged):
+            for own in range(tiling.steps):
                 self._multiply_staged(tiling.slices * own + self.slice)
             code.line("workgroupBarrier();")
 
@@ -135,10 +145,10 @@ class Tile:
         return depth * (self.tiling.height + 1) + row
 
     def _right_place(self, step: Dim, quad: Dim) -> Dim:
-        return self._left_place(self.tiling.staged * self.tiling.slices, 0) + step * self.tiling.width + quad
+        return self._left_place(self.tiling.steps * self.tiling.slices, 0) + step * self.tiling.width + quad
 
     def _moves(self) -> Iterator[_Move]:
-        tiling, span = self.tiling, self.tiling.staged * self.tiling.slices
+        tiling, span = self.tiling, self.tiling.steps * self.tiling.slices
 
         def shares(count: int) -> list[Dim]:
             return [minimum(first + self.thread, count - 1) for first in range(0, count, tiling.threads)]
@@ -151,7 +161,7 @@ class Tile:
             yield _Move(f"right{number}", self._right("right", number, quad), 4, step, self._right_place(step, quad))
 
     def _fetch(self, moves: list[_Move], turn: Dim) -> None:
-        code, tiling, span = self.code, self.tiling, self.tiling.staged * self.tiling.slices
+        code, tiling, span = self.code, self.tiling, self.tiling.steps * self.tiling.slices
         for move in moves:
             depth = move.per_quad * span * (turn * tiling.splits + self.split) + move.depth
             read, end = move.read.format(code.index(depth)), move.per_quad * self.problem.depth
@@ -163,12 +173,10 @@ class Tile:
 
     def _multiply_staged(self, depth: Dim) -> None:
         index, tiling = self.code.index, self.tiling
-        self._multiply(
-            lambda row: f"tile[{index(self._left_place(depth, tiling.down * row + self.down))}]",
-            lambda quad, step: (
-                f"tile[{index(self._right_place(4 * depth + step, tiling.across * quad + self.across))}]"
-            ),
-        )
+        lefts = [self._left_place(depth, tiling.down * row + self.down) for row in range(tiling.rows)]
+        quads = [tiling.across * quad + self.across for quad in range(tiling.quads)]
+        rights = [[f"tile[{index(self._right_place(4 * depth + step, quad))}]" for step in range(4)] for quad in quads]
+        self._multiply([f"tile[{index(place)}]" for place in lefts], rights)
 
     def _merge_slices(self) -> None:
         """Adds up the slices, a few sums a round, and deals the tile's outputs to all the threads to store."""
@@ -198,10 +206,9 @@ class Tile:
         if bounds(output)[1] >= 0 and bounds(output)[0] < count * team:
             with code.only_if((output, less_than(output, count * team))):
                 number = code.declare(code.fresh("number"), output // team, count)
-                with code.loop("part", self.tiling.slices) as part:
-                    code.line(
-                        f"{name} += tile[{code.index(number * self.tiling.threads + team * part + output % team)}];"
-                    )
+                first = number * self.tiling.threads + output % team
+                with code.unrolled("turn", self.tiling.slices, _SLICES_A_TURN) as parts:
+                    code.line(f"{name} += {' + '.join(f'tile[{code.index(first + team * part)}]' for part in parts)};")
 
     def _finish(self, sums: str, row: Dim, quad: Dim, down: Dim, across: Dim) -> None:
         place = self.top + self.tiling.down * row + down, self.start + self.tiling.across * quad + across
