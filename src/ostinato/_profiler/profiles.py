@@ -109,7 +109,8 @@ if hasattr(os, "register_at_fork"):
 def begin_entry(audience: Collection[Phase]) -> tuple[tuple[str, ...], tuple[str, ...], int, int]:
     """The first fields of an Entry."""
     stack = _python_stack() if [phase for phase in audience if phase.settings.uses_stack] else ()
-    return scopes.get(), stack, threading.get_native_id(), time.perf_counter_ns()
+    # The thread remembers its id, which is otherwise a system call.
+    return scopes.get(), stack, threading.current_thread().native_id or 0, time.perf_counter_ns()
 
 
 def save(path: str, data: object) -> None:

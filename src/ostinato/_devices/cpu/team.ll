@@ -17,10 +17,14 @@ declare void @release_lock(ptr)
 
 define void @run(ptr %team, ptr %steps, i64 %count, ptr %stamps) nounwind {
 entry:
+  %now = alloca i64
   %is_timed = icmp ne ptr %stamps, null
+  br i1 %is_timed, label %look, label %test
+look:
+  call void @stamp(ptr %now)
   br label %test
 test:
-  %number = phi i64 [0, %entry], [%next, %finished]
+  %number = phi i64 [0, %entry], [0, %look], [%next, %finished]
   %is_over = icmp eq i64 %number, %count
   br i1 %is_over, label %exit, label %start
 start:
@@ -29,9 +33,13 @@ start:
   %end_stamp = getelementptr [2 x i64], ptr %stamps, i64 %number, i64 1
   br i1 %is_timed, label %timed, label %untimed
 timed:
-  call void @stamp(ptr %start_stamp)
+  ; A step starts when the one before it ends, which saves reading the clock twice.
+  %started = load i64, ptr %now
+  store i64 %started, ptr %start_stamp
   call void @lead(ptr %team, ptr %step)
-  call void @stamp(ptr %end_stamp)
+  call void @stamp(ptr %now)
+  %ended = load i64, ptr %now
+  store i64 %ended, ptr %end_stamp
   br label %finished
 untimed:
   call void @lead(ptr %team, ptr %step)
