@@ -6,6 +6,7 @@ import numpy as np
 import onnx.parser
 
 import ostinato
+from ostinato._plan.plan import instructions
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -59,6 +60,11 @@ def reference(model):
     # Without this, its products of bytes saturate on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=[CPU])
+
+
+def instructions_of(opened):
+    """The kinds of the instructions in a session's Plans."""
+    return [type(each).__name__ for plan in opened._runtime.library.plans for each in instructions(plan.body)]
 
 
 def graph_id(value):

@@ -21,6 +21,7 @@ from ostinato._ir.dim import (
     always,
     bounds,
     evaluate,
+    indicator,
     maximum,
     negation,
     never,
@@ -111,7 +112,10 @@ class Knowledge:
 
 @dataclass
 class Constraints:
-    """The conditions of one graph. Those of a branch or a loop's body may not hold outside it, and teach nothing."""
+    """The conditions of one graph. Those of a branch or a loop's body may not hold outside it, and teach nothing.
+
+    A loop's body leaves its guards on early symbols to the graph `around` it, where they are tested once, and teach.
+    """
 
     knowledge: Knowledge
     teaches: bool = True
@@ -122,6 +126,8 @@ class Constraints:
     fetched: dict[tuple[Value, int], Symbol] = field(default_factory=dict)
     prefix: str = ""
     subject: str = ""
+    around: Constraints | None = None
+    in_loop: bool = False
     _noted: set[Dim] = field(default_factory=set)
     _symbols_made: int = 0
 
@@ -139,11 +145,16 @@ class Constraints:
         finally:
             self.prefix, self.subject, self._symbols_made = before
 
-    def nested(self) -> Constraints:
-        """The constraints of a graph that this node runs."""
-        self._symbols_made += 1
-        prefix = f"{self.subject}, graph {self._symbols_made}, "
-        return Constraints(self.knowledge, teaches=False, prefix=prefix, _noted=set(self._noted))
+    def nested(self, counter: Symbol | None = None) -> Constraints:
+        """The constraints of a graph that this node runs: a branch, or the body of the loop that has the counter."""
+        self._symbols_made += counter is None
+        inner = Constraints(self.knowledge, teaches=False, in_loop=self.in_loop, _noted=set(self._noted))
+        inner.prefix = f"{self.subject}, graph {self._symbols_made}, "
+        if counter is not None:
+            # A body may be lowered several times over, and its symbols keep their names.
+            inner.prefix = f"{counter.name[1:-1].replace('value', 'loop', 1)}, "
+            inner.around, inner.in_loop = self, True
+        return inner
 
     def new_symbol(self, low: int = 0, high: int = MAX_SIZE) -> Symbol:
         """A symbol that is bound during the run. Its name is the same in each of a model's Plans."""
@@ -157,8 +168,10 @@ class Constraints:
         if self.is_known(condition.holds):
             return
         self._noted.add(condition.holds)
-        self.conditions.append(Condition(condition.kind, condition.holds, (f"{self.subject}: ", *condition.message)))
         knowledge, refined = self.knowledge, self.knowledge.refine(condition.holds)
+        if self.around and condition.kind == "guard" and knowledge.is_early(refined) and not never(refined):
+            return self.around.note(condition, difference)
+        self.conditions.append(Condition(condition.kind, condition.holds, (f"{self.subject}: ", *condition.message)))
         if never(refined):
             raise Halt
         if not knowledge.is_early(refined):
@@ -213,6 +226,27 @@ def decide_same(a: Dim, b: Dim, *, usually: bool) -> bool:
     return a == b or _decide(same(a, b), usually, a - b)
 
 
+def assume(condition: Dim) -> bool:
+    """As `decide`, for what is usually so, where the caller has a way that is right whether it is or not."""
+    return not is_unsettled(condition) and decide(condition, usually=True)
+
+
+def assume_same(a: Dim, b: Dim) -> bool:
+    return not is_unsettled(same(a, b)) and decide_same(a, b, usually=True)
+
+
+def is_unsettled(condition: Dim) -> bool:
+    """Whether a condition may change from round to round, in a loop where a guard has failed already.
+
+    No guard on it could be trusted to serve a whole run.
+    """
+    constraints = current()
+    if not constraints.in_loop or constraints.knowledge.is_early(condition):
+        return False
+    is_known = constraints.is_known(condition) or constraints.is_known(negation(condition))
+    return not is_known and constraints.in_example(condition) is not None
+
+
 def fix(dim: Dim) -> int:
     """A Dim's value, under a guard if it has to be. This is for what decides a rank or an axis: each value compiles."""
     if isinstance(dim, int):
@@ -240,6 +274,8 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
         return b
     if not current().is_known(same(a, b)):
         require(maximum(same(a, b), same(a, 1), same(b, 1)), "sizes ", a, " and ", b, " do not broadcast")
+    if is_unsettled(same(a, b)):
+        return a + (b - a) * indicator(same(a, 1))
     if decide_same(a, b, usually=True):
         return simplest([a, b])
     return b if decide_same(a, 1, usually=True) else a

@@ -28,13 +28,18 @@ def as_dim(value: Expr, unknown: Callable[[Expr], Dim | None] = lambda _: None) 
         case Apply(dtype, op, operands):
             rule = _LOGIC.get(op) if dtype is DType.bool else _ARITHMETIC.get(op)
             if rule is None or any(operand.dtype not in _WHOLE for operand in operands):
-                return None
+                return unknown(value)
             dims = [as_dim(operand, unknown) for operand in operands]
             return None if None in dims else rule(*dims)
     return unknown(value)
 
 
-def _divide(a: Dim, b: Dim) -> Dim:
+def compared(op: Op, a: Dim, b: Dim) -> Dim:
+    """1 where a comparison holds, and 0 elsewhere."""
+    return _LOGIC[op](a, b)
+
+
+def truncated_quotient(a: Dim, b: Dim) -> Dim:
     """Rounds toward zero. Dividing by 0 gives 0, so at most one of the four quotients counts."""
     return total(s * t * (maximum(s * a, 0) // y) for s in (1, -1) for t in (1, -1) if (y := maximum(t * b, 0)) != 0)
 
@@ -47,8 +52,8 @@ _ARITHMETIC: dict[Op, Callable[..., Dim]] = {
     Op.ADD: lambda a, b: a + b,
     Op.SUBTRACT: lambda a, b: a - b,
     Op.MULTIPLY: lambda a, b: a * b,
-    Op.DIVIDE: _divide,
-    Op.REMAINDER: lambda a, b: (a - b * _divide(a, b)) * (1 - indicator(same(b, 0))),
+    Op.DIVIDE: truncated_quotient,
+    Op.REMAINDER: lambda a, b: (a - b * truncated_quotient(a, b)) * (1 - indicator(same(b, 0))),
     Op.NEGATE: lambda a: -a,
     Op.ABS: lambda a: maximum(a, -a),
     Op.MIN: minimum,

@@ -11,11 +11,13 @@ from ostinato._ir.constraints import Source, current, fix
 from ostinato._ir.dim import Dim, always, less_than
 from ostinato._ir.folding import as_dim
 from ostinato._ir.index import at, ravel
-from ostinato._ir.scalar import Expr
+from ostinato._ir.ratios import Floats
+from ostinato._ir.scalar import Apply, Expr
 from ostinato._ir.tensor import Load, Map, Parameter, Tensor, elementwise
 
 # Past this many maps, reading a value back from the device is as good as computing it on the host.
 _DEPTH = 32
+_FLOATS = 64
 
 
 def dims_of(tensor: Tensor) -> list[Dim]:
@@ -30,7 +32,7 @@ def dims_of(tensor: Tensor) -> list[Dim]:
     resolver = _Resolver()
     dims = []
     for place, index in enumerate(indices):
-        dim = as_dim(tensor[index], resolver.load)
+        dim = resolver.whole(tensor[index])
         dims.append(_fetch(tensor, place) if dim is None else dim)
     return dims
 
@@ -63,9 +65,15 @@ class _Resolver:
     def __init__(self) -> None:
         self._found: dict[Expr, Dim | None] = {}
         self._depth = 0
+        self._floats_left = _FLOATS
 
-    def load(self, load: Expr) -> Dim | None:
-        if not isinstance(load, Load) or load.mask or not all(isinstance(i, int) for i in load.index):
+    def whole(self, value: Expr) -> Dim | None:
+        return as_dim(value, self._unknown)
+
+    def _unknown(self, load: Expr) -> Dim | None:
+        if isinstance(load, Apply):
+            return Floats(self.whole, self._float).as_dim(load)
+        if not isinstance(load, Load) or not _is_plain(load):
             return None
         if load not in self._found:
             dim, place = self._inlined(load), ravel(load.index, load.tensor.shape)
@@ -76,9 +84,20 @@ class _Resolver:
         if not isinstance(load.tensor, Map) or self._depth == _DEPTH:
             return None
         self._depth += 1
-        dim = as_dim(at(load.tensor.body, load.tensor.axes, load.index), self.load)
+        dim = self.whole(at(load.tensor.body, load.tensor.axes, load.index))
         self._depth -= 1
         return dim
+
+    def _float(self, load: Expr) -> Expr | None:
+        """A narrow float is left alone, since it rounds if it is stored."""
+        if not (isinstance(load, Load) and isinstance(load.tensor, Map) and _is_plain(load) and self._floats_left):
+            return None
+        self._floats_left -= 1
+        return at(load.tensor.body, load.tensor.axes, load.index) if load.tensor.dtype is load.dtype else None
+
+
+def _is_plain(load: Load) -> bool:
+    return not load.mask and all(isinstance(i, int) for i in load.index)
 
 
 def _fetch(tensor: Tensor, place: int) -> Dim:

@@ -18,8 +18,8 @@ import numpy as np
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import Arithmetic
-from ostinato._ir.constraints import broadcast_size, decide_same, require_same
-from ostinato._ir.dim import Dim, Shape, product, same
+from ostinato._ir.constraints import broadcast_size, decide_same, is_unsettled, require, require_same
+from ostinato._ir.dim import Dim, Shape, maximum, minimum, product, same
 from ostinato._ir.folding import as_dim
 from ostinato._ir.index import at, axes_of, ravel, reindex, symbols
 from ostinato._ir.operators import COMPARISONS, Op, identity, widen
@@ -157,6 +157,10 @@ class Tensor(Value, Arithmetic):
             raise InvalidGraph(f"a tensor of rank {self.rank} does not broadcast to rank {len(shape)}")
         own = []
         for i, size, target in zip(index[::-1], self.shape[::-1], shape[::-1]):
+            if size != 1 and is_unsettled(same(size, target)):
+                require(maximum(same(size, target), same(size, 1)), "size ", size, " does not broadcast to ", target)
+                own.append(minimum(i, size - 1))
+                continue
             follows = size != 1 and decide_same(size, target, usually=True)
             if not follows:
                 require_same(size, 1, "a size that is broadcast and 1")

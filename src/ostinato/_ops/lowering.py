@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ostinato._errors import InvalidGraph
 from ostinato._ir.constraints import Condition, Constraints, Halt, Knowledge, decide_same, need_example, noting
 from ostinato._ir.dim import Symbol
-from ostinato._ir.graph import Graph, Kind, is_held
+from ostinato._ir.graph import Call, Graph, Kind, is_held
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._model.model import ContainerType, Declaration, Model
 from ostinato._model.model import Graph as ModelGraph
@@ -68,7 +68,7 @@ def lower_model(model: Model, example: Example | None) -> Lowered:
     graph = scope.graph(
         parameters, [*named.values(), *(value for value in kept if value is not None and not is_held(value))]
     )
-    if not results and all(condition.kind == "requirement" for condition in graph.conditions):
+    if not results and not _has_guards(graph):
         raise InvalidGraph(_cannot_run(graph))
     return Lowered(graph, inputs, knowledge.elements, tuple(named))
 
@@ -127,6 +127,11 @@ def _example_values(inputs: Mapping[str, Kind], example: Example | None) -> dict
             pairs = zip(kind[1], example.shapes.get(name) or ())
             values.update({size.name: seen for size, seen in pairs if isinstance(size, Symbol)})
     return values
+
+
+def _has_guards(graph: Graph) -> bool:
+    inner = (each for value in graph.values if isinstance(value, Call) for each in value.graphs)
+    return any(condition.kind == "guard" for condition in graph.conditions) or any(map(_has_guards, inner))
 
 
 def _cannot_run(graph: Graph) -> str:

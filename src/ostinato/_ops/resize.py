@@ -14,7 +14,7 @@ import numpy as np
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import ceil, clamp, floor, lesser, round_even, where
-from ostinato._ir.constraints import decide, decide_same, require
+from ostinato._ir.constraints import assume_same, decide, require
 from ostinato._ir.dim import Dim, Shape, at_most, ceil_divide, maximum, product
 from ostinato._ir.known import dims_of, floats_of
 from ostinato._ir.operators import Op
@@ -148,7 +148,7 @@ def _to_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str)
     stretches = []
     for axis, new in zip(axes, wanted):
         # The batch and the channels hardly ever change, and a guard spares a pass over each.
-        stays = axis < min(2, x.rank - 2) and decide_same(new, x.shape[axis], usually=True)
+        stays = axis < min(2, x.rank - 2) and assume_same(new, x.shape[axis])
         size = x.shape[axis] if stays else new
         stretches.append(_Stretch(axis, x.shape[axis], size, size, x.shape[axis]))
     sign = chosen("keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": 1, "not_smaller": -1})

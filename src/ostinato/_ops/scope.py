@@ -42,9 +42,11 @@ class Scope:
         # Of the node that is being lowered, here or around this graph.
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
 
-    def nested(self) -> Scope:
-        """A scope for a graph that the current node runs."""
-        return Scope(self.opsets, self.constraints.nested(), self)
+    def nested(self, counter: Symbol | None = None) -> Scope:
+        """A scope for a graph that the current node runs: once, or in the rounds that the counter counts."""
+        inner = Scope(self.opsets, self.constraints.nested(counter), self)
+        inner.counters += () if counter is None else (counter,)
+        return inner
 
     def lower(self, graph: model.Graph) -> list[Value]:
         """The graph's outputs, once its inputs are among the values."""

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.constraints import decide_same, fix, require_same
+from ostinato._ir.constraints import assume_same, decide_same, fix, require_same
 from ostinato._ir.dim import Dim, Symbol
 from ostinato._ir.graph import Handle, HostCall, is_held
 from ostinato._ir.known import dim_of, dims_of
-from ostinato._ir.scalar import holds
-from ostinato._ir.tensor import Tensor, Value, full
+from ostinato._ir.scalar import Const, holds
+from ostinato._ir.tensor import Map, Tensor, Value, full, tabulate
 from ostinato._model.model import ContainerType, Declaration, Graph, Node, TensorType, ValueType
 from ostinato._ops.common import distinct_axes, element_type, positive
 from ostinato._ops.hosting import host_count, host_tensor, host_value
@@ -74,7 +74,8 @@ def split_to_sequence(x: Tensor, parts: Tensor | None = None, *, axis: int = 0, 
     if sizes := _part_sizes(x, axis, parts):
         pieces = split(x, axis=axis, split=sizes, outputs=len(sizes))
         return sequence_construct(*(squeeze(piece, axes=[axis]) if drops else piece for piece in pieces))
-    wanted = ContainerType("sequence", TensorType(x.dtype, (None,) * (x.rank - drops)))
+    cut = [] if drops else [1 if parts is None else _filler(parts)]
+    wanted = ContainerType("sequence", _tensor_type(x.dtype, [*x.shape[:axis], *cut, *x.shape[axis + 1 :]]))
     return host_value("split_to_sequence", [x, parts], wanted, axis=axis, drops_axis=drops)
 
 
@@ -88,7 +89,9 @@ def concat_from_sequence(sequence: Handle, *, axis: int, new_axis: int = 0) -> T
         raise InvalidGraph("its input must be a sequence of tensors")
     rank = _rank(host_count("rank_of_first", sequence), element) + bool(new_axis)
     (axis,) = distinct_axes([axis], rank)
-    return host_tensor("concat_sequence", [sequence], element.dtype, [None] * rank, axis=axis, stacks=bool(new_axis))
+    joined = host_tensor("concat_sequence", [sequence], element.dtype, [None] * rank, axis=axis, stacks=bool(new_axis))
+    shape = element.shape or ()
+    return _as_typed(joined, [*shape[:axis], None, *shape[axis + (not new_axis) :]])
 
 
 @lowers("SequenceMap", on_host=True)
@@ -165,7 +168,17 @@ def _member(function: str, arguments: Sequence[Value], element: ValueType) -> Va
     if isinstance(element, ContainerType):
         return host_value(function, arguments, element)
     member = host_value(function, arguments, ContainerType("optional", element))
-    return host_tensor("identity", [member], element.dtype, [None] * _rank(host_count("rank", member), element))
+    sizes = [None] * _rank(host_count("rank", member), element)
+    return _as_typed(host_tensor("identity", [member], element.dtype, sizes), element.shape)
+
+
+def _as_typed(x: Tensor, shape: Sequence[object] | None) -> Tensor:
+    """Takes a tensor from the host to have the fixed sizes that its sequence's type gives, which kernels gain by."""
+    if is_held(x) or shape is None or len(shape) != x.rank:
+        return x
+    pairs = zip(x.shape, shape)
+    sizes = [typed if isinstance(typed, int) and assume_same(size, typed) else size for size, typed in pairs]
+    return tabulate(x.dtype, sizes, lambda *index: x[index])
 
 
 def _rank(found: Dim, element: TensorType) -> int:
@@ -179,11 +192,20 @@ def _type_of(value: Value) -> ValueType:
     if isinstance(value, Handle):
         return value.type
     assert isinstance(value, Tensor)
-    return TensorType(value.dtype, (None,) * value.rank)
+    return _tensor_type(value.dtype, value.shape)
+
+
+def _tensor_type(dtype: DType, shape: Sequence[Dim | None]) -> TensorType:
+    return TensorType(dtype, tuple(size if isinstance(size, int) else None for size in shape))
 
 
 def _constant(x: Tensor) -> int | None:
     return fix(dim_of(x)) if x.is_constant else None
+
+
+def _filler(parts: Tensor) -> int | None:
+    """The size of all the parts, if they are given as one number repeated."""
+    return int(parts.body.value) if isinstance(parts, Map) and isinstance(parts.body, Const) else None
 
 
 def _part_sizes(x: Tensor, axis: int, parts: Tensor | None) -> list[Dim]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ostinato._errors import InvalidGraph
-from ostinato._ir.constraints import decide, decide_same, require, require_same
-from ostinato._ir.dim import Dim, exact_quotient, product
+from ostinato._ir.constraints import decide, decide_same, is_unsettled, require, require_same
+from ostinato._ir.dim import Dim, exact_quotient, indicator, product
 from ostinato._ir.known import dims_of, ints_of
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, broadcast_shape, tabulate
@@ -29,7 +29,11 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 def _asked_size(x: Tensor, axis: int, entry: Dim, allowzero: int) -> Dim | None:
     """What an entry of Reshape's shape stands for. None is for what is left over."""
-    if x.shape[axis : axis + 1] == (entry,) or decide(entry if allowzero else entry - 1, usually=True):
+    if x.shape[axis : axis + 1] == (entry,):
+        return entry
+    if not allowzero and axis < x.rank and is_unsettled(entry - 1) and decide(entry, usually=True):
+        return entry + x.shape[axis] * indicator(-entry)
+    if decide(entry if allowzero else entry - 1, usually=True):
         return entry
     if not decide(entry, usually=False):
         require(entry + 1, "a size must be at least -1, but is ", entry)

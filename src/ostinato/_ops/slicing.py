@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import where
-from ostinato._ir.constraints import current, decide, require, require_same
+from ostinato._ir.constraints import assume, current, decide, require, require_same
 from ostinato._ir.dim import (
     MAX_SIZE,
     Dim,
@@ -165,7 +165,7 @@ def _continued(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tens
             return maximum(minimum(i, size - 1), 0)
         if mode == "wrap":
             return i % size
-        bounces_once = decide(less_than(maximum(before, after), size), usually=True)
+        bounces_once = assume(less_than(maximum(before, after), size))
         i = maximum(i, -i) if bounces_once else i % maximum(2 * size - 2, 1)
         return minimum(i, 2 * size - 2 - i)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ostinato._codegen.generator import Generator, Implementation
 from ostinato._dtypes import Array
-from ostinato._ir.dim import Atom, Axis, Dim, minimum, total
+from ostinato._ir.dim import Atom, Axis, Dim, Extremum, minimum, total
 from ostinato._ir.index import loops, volume
 from ostinato._ir.kernel import (
     Attention,
@@ -171,5 +171,10 @@ def _flops(kernel: Kernel) -> Dim:
 def _bytes(kernel: Kernel) -> Dim:
     """Each element that is touched, counted once."""
     accesses = {read.buffer: read.offset for read in find(kernel, Read)} | {s.buffer: s.offset for s in kernel.stores}
-    counts = {buffer: minimum(buffer.size, volume(loops([offset]))) for buffer, offset in accesses.items()}
+    counts = {buffer: _lesser(buffer.size, volume(loops([offset]))) for buffer, offset in accesses.items()}
     return total(counts.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
+
+
+def _lesser(a: Dim, b: Dim) -> Dim:
+    """A count is only ever evaluated, and proving which is the lesser can take longer than generating the kernel."""
+    return minimum(a, b) if a == b or (isinstance(a, int) and isinstance(b, int)) else Extremum(False, a, b)

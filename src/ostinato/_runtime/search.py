@@ -20,7 +20,7 @@ def further_starts(
     runtime: Runtime, shapes: Shapes, sharing: Sharing | None, refusals: Mapping[Route, Leg], kept: frozenset[str]
 ) -> Iterator[Start]:
     """The caller adds to `refusals` as each fails a guard, and what they learned goes into the next compile."""
-    compiled = None
+    compiled: list[Example] = []
     while True:
         with runtime.compiling:
             # Another thread may have compiled what this run needs.
@@ -30,7 +30,7 @@ def further_starts(
                 values.pop(RUN_NUMBER, None)
                 example = Example(shapes, values, tuple(sorted(kept)), sharing.loan.shared if sharing else {})
                 _compile(runtime, example, compiled, _reason(refusals, shapes), sharing)
-                compiled = example
+                compiled.append(example)
         yield from starts
 
 
@@ -39,10 +39,8 @@ def storing(starts: tuple[Start, ...], kept: frozenset[str]) -> tuple[Start, ...
     return tuple(start for start in starts if kept <= start.route.tensors) if kept else starts
 
 
-def _compile(
-    runtime: Runtime, example: Example, previous: Example | None, reason: str, sharing: Sharing | None
-) -> None:
-    if example == previous:
+def _compile(runtime: Runtime, example: Example, previous: list[Example], reason: str, sharing: Sharing | None) -> None:
+    if example in previous:
         raise Fail(f"the Plan that was compiled for these inputs refuses them: {reason}")
     if sharing:
         # They were checked at the lengths that they had when they were bound.
