@@ -39,6 +39,8 @@ def two_nodes():
     threading.Thread(target=reports.serve_forever, daemon=True).start()
     os.environ["RAY_USAGE_STATS_REPORT_URL"] = f"http://127.0.0.1:{reports.server_port}"
     os.environ["RAY_TMPDIR"] = os.environ["HOME"]
+    # At Ray's low priority, workers beside other tests take so long to start that Serve gives its proxy up.
+    os.environ.update(RAY_worker_niceness="0", RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="60")
     import ray
     from ray.cluster_utils import Cluster
 

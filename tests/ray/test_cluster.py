@@ -24,18 +24,30 @@ def can_isolate():
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("ray")
+    """The processes of a parallel test run share one cluster."""
+    import fcntl
+
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "ray"
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "seen.json").exists():
+            run_scenarios(folder, pytestconfig.rootpath)
+    return json.loads((folder / "seen.json").read_text())
+
+
+def run_scenarios(folder, root):
     command = [sys.executable, "-m", "tests.ray.scenarios", folder]
     done = subprocess.run(
         [*ISOLATION, *command, "--isolated"] if can_isolate() else command,
-        cwd=pytestconfig.rootpath,
+        cwd=root,
         env=os.environ | {"OSTINATO_CACHE_DIR": str(folder / "cache")},
         capture_output=True,
         text=True,
         timeout=900,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads((folder / "seen.json").read_text())
 
 
 def test_every_row_comes_back_once_and_right_though_a_worker_is_killed(seen):

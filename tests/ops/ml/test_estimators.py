@@ -27,8 +27,10 @@ FEEDS = [{"X": normal(count, 4, seed=1)} for count in (40, 1)]
 
 def converted(estimator, x, y=None, kind=FloatTensorType, **options):
     inputs = [("X", kind([None, *x.shape[1:]]))]
+    # This converter refuses a newer opset, which the one for strings needs.
+    opsets = {"": 21, "ai.onnx.ml": 3 if isinstance(estimator, ensemble.IsolationForest) else 4}
     return to_onnx(
-        estimator.fit(x, y), initial_types=inputs, options=options or None, target_opset={"": 21, "ai.onnx.ml": 4}
+        estimator.fit(x, y), initial_types=inputs, options=options or None, target_opset=opsets
     ).SerializeToString()
 
 
