@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ostinato._host.selection import unique
 from tests.ops.nodes import check, integers, node, words
 from tests.support import agree, normal
 
@@ -33,3 +34,9 @@ def test_unique(x, attributes):
 def test_non_max_suppression(centred):
     limits = np.array([20]), np.float32([0.2]), np.float32([0.1])
     check("NonMaxSuppression", abs(normal(2, 200, 4)), normal(2, 3, 200), *limits, center_point_box=centred)
+
+
+def test_unique_orders_bfloat16_where_numpy_has_only_its_bits():
+    bits = (np.float32([2, -1, 2, 0.5]).view(np.uint32) >> 16).astype(np.uint16)
+    _, first, _, counts = unique(bits.view([("bfloat16", "V2")]), axis=None, ascending=1)
+    assert (first.tolist(), counts.tolist()) == ([1, 3, 0], [1, 1, 2])

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from ostinato._dtypes import Array
+from ostinato._dtypes import Array, DType
 from ostinato._host.registry import hosted
+from ostinato._ir.operators import widen
 
 
 @hosted
 def unique(x: Array, *, axis: int | None, ascending: int) -> tuple[Array, Array, Array, Array]:
     # Slices are compared by the ranks of their elements, since NumPy cannot compare slices of strings.
-    ranks = np.unique(x.astype(np.float32) if x.dtype.kind == "V" else x, return_inverse=True)[1].reshape(x.shape)
+    ranks = np.unique(_comparable(x), return_inverse=True)[1].reshape(x.shape)
     found = np.unique(ranks, axis=axis, return_index=True, return_inverse=True, return_counts=True)
     _, first, inverse, counts = found
     order = np.arange(len(first)) if ascending else np.argsort(first)
     return x.take(first[order], axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]
+
+
+def _comparable(x: Array) -> Array:
+    """A browser has no ml_dtypes to convert bfloat16 with."""
+    if DType.of(x) is DType.bfloat16:
+        return widen(x, DType.bfloat16)
+    return x.astype(np.float32) if x.dtype.kind == "V" else x
 
 
 @hosted
