@@ -171,7 +171,7 @@ class BlockProduct(Kernel):
 
     Three constant buffers, which nothing else in the kernel reads, have a row for each column. `codes` has eight to
     a uint32, the first in its lowest bits. `scales` and `zeros` have a float for each block. Without `zeros` all are 8.
-    If `rounds_left`, a target may round each block of `left` to 8 bits, in steps of its greatest magnitude over 127.
+    If `rounds_left`, a target may round each block of `left` to integers of 8 bits or more, with a step of its own.
     """
 
     rows: Axes

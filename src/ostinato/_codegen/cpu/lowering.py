@@ -12,6 +12,7 @@ from ostinato._codegen.cpu.attention_split import Split
 from ostinato._codegen.cpu.costs import in_symbols
 from ostinato._codegen.cpu.emitter import Emitter
 from ostinato._codegen.cpu.loops import Function, Machine
+from ostinato._codegen.cpu.nibble_rows import FewRows
 from ostinato._codegen.cpu.nibbles import Nibbles
 from ostinato._codegen.cpu.panels import Panels, is_packed_ahead
 from ostinato._codegen.cpu.pointwise import Points
@@ -55,7 +56,7 @@ class LoopGenerator:
             case Contraction():
                 return self._contraction(contraction.with_fewest_batches(kernel), name, buffers)
             case BlockProduct():
-                return self._block_product(Nibbles.of(kernel, self.machine, buffers), name)
+                return self._block_product(kernel, name, buffers)
             case Attention():
                 return self._attention(kernel, name, buffers)
         return Implementation((self._stage(kernel, name),))
@@ -110,15 +111,21 @@ class LoopGenerator:
         packings = {weights.position: lambda flat: panels.pack(winograd.weights(flat))}
         return Implementation(stages, packings, _scratch(*winograd.scratch))
 
-    def _block_product(self, product: Nibbles, name: str) -> Implementation:
-        kernel = product.kernel
-        packings = {table.position: product.pack_table for table in (kernel.scales, kernel.zeros) if table}
-        packings[kernel.codes.position] = product.pack_codes
-        stage = (self._variant(kernel, name, product.multiply),)
-        if product.rounded is None:
-            return Implementation((stage,), packings)
-        rounding = (self._variant(kernel, f"{name}_round", product.round_left),)
-        return Implementation((rounding, stage), packings, _scratch(product.rounded))
+    def _block_product(self, kernel: BlockProduct, name: str, buffers: int) -> Implementation:
+        weights, rows = Nibbles(kernel, self.machine.lanes()), in_symbols(volume(kernel.rows))
+        few = FewRows(weights, kernel.rounds_left and self.machine.has_byte_dot, buffers)
+        packings = {table.position: weights.pack_table for table in (kernel.scales, kernel.zeros) if table}
+        packings[kernel.codes.position] = weights.pack_codes
+        fewest, most = bounds(rows)
+        limits = ((rows, few.most),) if most > few.most else ()
+        many = (self._variant(kernel, name, weights.multiply),) if limits else ()
+        if fewest > few.most:
+            return Implementation((many,), packings)
+        variants = self._variant(kernel, name, few.multiply, *limits), *many
+        if not few.rounds:
+            return Implementation((variants,), packings)
+        rounding = self._variant(kernel, f"{name}_round", few.round_left, *limits)
+        return Implementation((_or_nothing(rounding), variants), packings, _scratch(few.rounded))
 
     def _attention(self, kernel: Attention, name: str, buffers: int) -> Implementation:
         queries, lanes = in_symbols(kernel.queries.extent), self.machine.lanes()
@@ -138,8 +145,12 @@ class LoopGenerator:
         if not splits:
             return Implementation((tuple(variants),))
         pieces = self._variant(kernel, f"{name}_pieces", split.attend, *variants[0].limits)
-        idle = (Variant(pieces.program, (0,)),) if pieces.limits else ()
-        return Implementation(((pieces, *idle), tuple(variants)), scratch=_scratch(split.records))
+        return Implementation((_or_nothing(pieces), tuple(variants)), scratch=_scratch(split.records))
+
+
+def _or_nothing(variant: Variant) -> tuple[Variant, ...]:
+    """A stage that is not launched beyond a variant's limits."""
+    return (variant, Variant(variant.program, (0,))) if variant.limits else (variant,)
 
 
 def _scratch(*buffers: Buffer) -> tuple[Scratch, ...]:
