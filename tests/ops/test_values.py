@@ -34,6 +34,18 @@ def test_sorting_is_stable_and_takes_nan_for_the_greatest(provider, largest):
     np.testing.assert_array_equal(values, x[places])
 
 
+@pytest.mark.parametrize(("largest", "fixed", "lengths"), [(1, [1], [3001]), (0, [], [3001, 5, 70])])
+def test_a_few_of_many_are_chosen_as_sorting_would(provider, largest, fixed, lengths):
+    odds = np.array([1, 1, 900, 900, 1, 1, 1]) / 1805
+    values = np.float32([-np.inf, -1, -0.0, 0, 2, np.inf, np.nan])
+    rows = np.random.default_rng(0).choice(values, (6, lengths[0]), p=odds)
+    opened = session(model(f"y, u = TopK<largest = {largest}>(x, [5])", {"x": rows}, fixed=fixed), provider)
+    for x in (rows[:, :length] for length in lengths):
+        keys = np.nan_to_num(x, nan=9, posinf=8, neginf=-8)
+        expected = np.argsort(-keys if largest else keys, kind="stable")[:, :5]
+        np.testing.assert_array_equal(opened.run(None, {"x": x})[1], expected)
+
+
 @pytest.mark.parametrize("length", [1031, 1200])
 def test_a_long_transform_is_right_for_a_prime_length_and_for_a_product(length):
     x = normal(2, length, 2)

@@ -195,6 +195,11 @@ def parameter(kind: Kind, name: str, is_input: bool = False) -> Value:
 
 def check_known(node: model.Node) -> None:
     if (node.domain, node.operator) not in LOWERINGS:
+        if node.domain == "com.microsoft.nchwc":
+            raise InvalidGraph(
+                "onnxruntime has laid this model out for one kind of processor, which the file does not name. "
+                "Use the model from before that, or save it at ORT_ENABLE_EXTENDED."
+            )
         domain = f" of domain {node.domain!r}" if node.domain else ""
         raise InvalidGraph(f"the operator {node.operator!r}{domain} is unknown or not supported")
 
@@ -217,7 +222,8 @@ def _origin(node: model.Node) -> Origin:
     """PyTorch's newer exporter lists the enclosing modules by their full names. Others put a path in the name."""
     module = tuple(part for part in node.name.split("/")[:-1] if part)
     try:
-        scopes = ast.literal_eval(node.metadata.get("pkg.torch.onnx.name_scopes", "")[:4096] or "[]")
+        listed = node.metadata.get("pkg.torch.onnx.name_scopes")
+        scopes = ast.literal_eval(listed[:4096]) if listed else []
         names = [name for name in scopes[:-1] if name]
         module = tuple(name.removeprefix(f"{outer}.") for outer, name in zip(["", *names], names)) or module
     except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, MemoryError, RecursionError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ostinato._dtypes import DType
@@ -12,7 +13,7 @@ from ostinato._ir.known import dim_of
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import scatter
 from ostinato._ir.scalar import Expr, Mask, holds, position, scalar, within
-from ostinato._ir.tensor import Tensor, fold, full, tabulate
+from ostinato._ir.tensor import Tensor, elementwise, fold, full, tabulate
 from ostinato._ops.common import moved_axis
 from ostinato._ops.registry import lowers
 
@@ -20,6 +21,9 @@ from ostinato._ops.registry import lowers
 _FANS = (32, 32, 16)
 # Up to this many pairs, comparing them all in one round costs less than launching more.
 _FEW_PAIRS = 1 << 20
+# A row that is this many times as long as what is wanted of it is thinned out first.
+_SPARSE = 64
+_USUAL_CHUNK = 32
 
 
 @lowers("TopK")
@@ -38,10 +42,54 @@ def top_k_by_input(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, so
 
 def sorted_order(x: Tensor, count: Dim, *, descending: bool) -> Tensor:
     """The int32 places along the last axis of the first `count` elements in stable order. NaN is the greatest."""
+    size = x.shape[-1]
+    is_sparse = isinstance(count, int) and count > 0 and not always(less_than(size, _SPARSE * count))
+    if is_sparse and x.dtype.compute in (DType.float32, DType.int32) and not _has_few_pairs(x):
+        return _order_of_few(elementwise(DType.int32, lambda value: _key(value, descending), x), count)
+    return _merged_order(x, count, descending)
+
+
+def _order_of_few(keys: Tensor, count: Dim) -> Tensor:
+    """The greatest elements all lie in as many chunks, those with the greatest maxima. So only those are sorted."""
+    *batch, size = keys.shape
+    ratio = size // count
+    chunk = 1 << math.isqrt(ratio).bit_length() - 1 if isinstance(ratio, int) else _USUAL_CHUNK
+    number = ceil_divide(size, chunk)
+
+    def padded(row: Shape, place: Dim) -> Expr:
+        return within([less_than(place, size)], keys[(*row, place)], -MAX_SIZE - 1)
+
+    maxima = fold(Op.MAX, DType.int32, (*batch, number), [chunk], lambda i, j: padded(i[:-1], i[-1] * chunk + j[0]))
+    best = _merged_order(maxima, minimum(count, number), True)
+    # In their first order, so that ties fall as they would have.
+    chunks = _picked(best, _merged_order(best, best.shape[-1], False))
+
+    def place(row: Shape, i: Dim) -> Dim:
+        return position(chunks[(*row, i // chunk)], number) * chunk + i % chunk
+
+    width = chunks.shape[-1] * chunk
+    rivals = tabulate(DType.int32, (*batch, width), lambda *i: padded(i[:-1], place(i[:-1], i[-1])))
+    order = _merged_order(rivals, count, True)
+    return tabulate(DType.int32, order.shape, lambda *i: scalar(place(i[:-1], position(order[i], width)), DType.int32))
+
+
+def _key(value: Expr, descending: bool) -> Expr:
+    """An int32 that is greater for a value that comes earlier."""
+    if value.dtype.is_float:
+        bits = value.bitcast(DType.int32)
+        value = where(is_nan(value), MAX_SIZE, where(bits < 0, -(bits & MAX_SIZE), bits))
+    return value if descending else ~value
+
+
+def _has_few_pairs(x: Tensor) -> bool:
+    return always(at_most(x.size * x.shape[-1], _FEW_PAIRS))
+
+
+def _merged_order(x: Tensor, count: Dim, descending: bool) -> Tensor:
     *batch, size = x.shape
     singles = tabulate(DType.int32, (*batch, size, 1), lambda *index: scalar(index[-2], DType.int32))
     runs = _Runs(x, count, descending, singles, 1)
-    for fan in () if always(at_most(x.size * size, _FEW_PAIRS)) else _FANS:
+    for fan in () if _has_few_pairs(x) else _FANS:
         if not always(at_most(runs.number, fan)):
             runs = runs.merged(fan)
     order = runs.merged(None).order

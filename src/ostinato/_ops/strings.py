@@ -103,6 +103,12 @@ def tokenizer(
     return host_tensor("tokenize", [text(x)], DType.string, [*x.shape, None], **rules)
 
 
+@lowers("MurmurHash3", domain="com.microsoft", on_host=True)
+def murmur_hash(x: Tensor, *, positive: int = 1, seed: int = 0) -> Tensor:
+    dtype = DType.uint32 if positive else DType.int32
+    return host_tensor("murmur_hashes", [x], dtype, x.shape, seed=seed, dtype=dtype.name)
+
+
 @lowers("TfIdfVectorizer", on_host=True)
 def tf_idf_vectorizer(
     x: Tensor,

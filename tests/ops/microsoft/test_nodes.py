@@ -26,6 +26,14 @@ def case(operator, *inputs, **attributes):
         case("FusedMatMul", normal(4, 2, 3), normal(2, 5, 4), alpha=0.5, transA=1, transB=1, transBatchA=1),
         case("FusedGemm", X[0], QKV, QKV_BIAS, activation="LeakyRelu", activation_alpha=0.3),
         case("FusedConv", X, Weight(normal(5, 5, 1)), None, X, activation="Clip", activation_params=[0.0, 2.0]),
+        case("ExpandDims", X, Weight(np.int32(-2))),
+        case("Range", Weight(F32(0.5)), F32(4)),
+        case("GridSample", normal(1, 2, 3, 4), normal(1, 2, 2, 2), mode="bilinear"),
+        case("NhwcMaxPool", integers(U8, 1, 5, 6, 3), kernel_shape=[2, 3], strides=[2, 1]),
+        *(
+            case("MatMulBnb4", X, Weight(integers(U8, 40)), Weight(normal(3)), K=16, N=5, block_size=32, quant_type=k)
+            for k in (0, 1)
+        ),
         case("CDist", X[0], X[1], metric="euclidean"),
         case("SkipLayerNormalization", X, normal(5, 16), SCALE, BIAS, BIAS, **WITH_SUM),
         case("SkipSimplifiedLayerNormalization", X, X * X, SCALE, **WITH_SUM),
@@ -52,6 +60,12 @@ def test_node(operator, inputs, attributes):
     assert check(operator, *inputs, **attributes) == []
 
 
+def test_strings_and_numbers_are_hashed_on_the_host():
+    words = np.array([["", "a", "four"], ["naïve", "seven77", "eight888"]], object)
+    assert check("com.microsoft.MurmurHash3", words, seed=3) == ["subject"]
+    assert check("com.microsoft.MurmurHash3", np.int64([0, -5, 2**40]), positive=0) == ["subject"]
+
+
 def test_the_simplified_norm_is_also_in_the_default_domain():
     assert check("SimplifiedLayerNormalization", X, SCALE) == []
 
@@ -66,6 +80,7 @@ RESULT = (F32(0.04), U8(110))
     [
         case("QLinearAdd", *CODES, *OTHERS, *RESULT),
         case("QLinearMul", *CODES, *OTHERS, F32(0.04)),
+        case("QLinearConv", *CODES, integers(U8, 2, 4, 2, 2), F32(0.001), U8(128), *RESULT, channels_last=1),
         case("QLinearSigmoid", *CODES, *RESULT),
         case("QLinearLeakyRelu", *CODES, *RESULT, alpha=0.2),
         case("QLinearConcat", *RESULT, *CODES, *OTHERS, axis=1),

@@ -10,10 +10,10 @@ from ostinato._ir.tensor import Tensor, full
 from ostinato._ops.activations import leaky_relu, sigmoid, softmax
 from ostinato._ops.arithmetic import select
 from ostinato._ops.common import moved_axis, shape_of
-from ostinato._ops.integer_products import integer_product, rescaled
+from ostinato._ops.integer_products import integer_product, quantized_conv, rescaled
 from ostinato._ops.microsoft import lowers
 from ostinato._ops.microsoft.fused import plus
-from ostinato._ops.pooling import average_pool, global_average_pool
+from ostinato._ops.pooling import average_pool, global_average_pool, max_pool
 from ostinato._ops.quantization import dequantize, quantize, quantize_dynamically
 from ostinato._ops.recurrent import lstm
 from ostinato._ops.shapes import flatten, squeeze
@@ -73,6 +73,16 @@ def quantized_lstm(x: Tensor, w: Tensor, r: Tensor, *inputs: Any, scope: Any, **
         return ((codes.astype(scale.dtype) - columns[1].astype(scale.dtype)) * columns[0]).transpose((0, 2, 1))
 
     return lstm(x, restored(w, *inputs[5:7]), restored(r, *inputs[7:]), *inputs[:5], scope=scope, **attributes)
+
+
+@lowers("QLinearConv")
+def quantized_conv_in_either_layout(x: Tensor, *inputs: Any, channels_last: int = 0, **geometry: Any) -> Tensor:
+    return _either_layout(lambda x: quantized_conv(x, *inputs, **geometry))(x, channels_last=channels_last)
+
+
+@lowers("NhwcMaxPool")
+def channels_last_max_pool(x: Tensor, **geometry: Any) -> Tensor:
+    return moved_axis(max_pool(moved_axis(x, -1, 1), outputs=1, **geometry)[0], 1, -1)
 
 
 @lowers("QLinearConcat")
