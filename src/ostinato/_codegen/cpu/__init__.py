@@ -10,4 +10,4 @@ from ostinato._plan.plan import Target
 
 
 def generator(target: Target) -> Generator:
-    return LoopGenerator(architecture_of(target).machine, partial(print_program, target=target))
+    return LoopGenerator(architecture_of(target).machine, partial(print_program, has_vnni="vnni" in target.features))

@@ -16,12 +16,12 @@ class Architecture:
     features: str = ""
 
 
-_AVX2 = Machine(32, 16, has_float16=True, has_byte_dot=True, quick_bytes="small")
+_AVX2 = Machine(32, 16, has_float16=True, has_pair_dot=True, byte_dot="small")
 _ARCHITECTURES = {
     "avx512": Architecture("x86_64", "x86-64-v4", replace(_AVX2, vector_bytes=64, registers=32)),
     "avx2": Architecture("x86_64", "x86-64-v3", _AVX2),
     # Without fused multiply-add, products need registers of their own.
-    "sse2": Architecture("x86_64", "x86-64", Machine(16, 14, has_byte_dot=True)),
+    "sse2": Architecture("x86_64", "x86-64", Machine(16, 14, has_pair_dot=True)),
     "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True), "+neon"),
 }
 _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
@@ -31,7 +31,7 @@ def architecture_of(target: Target) -> Architecture:
     plain = _ARCHITECTURES[target.architecture]
     if "vnni" not in target.features:
         return plain
-    return replace(plain, machine=replace(plain.machine, quick_bytes="all"), features="+avx512vnni")
+    return replace(plain, machine=replace(plain.machine, byte_dot="all"), features="+avx512vnni")
 
 
 def triple_of(target: Target) -> str:

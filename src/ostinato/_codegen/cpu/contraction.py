@@ -43,7 +43,6 @@ class _Tiling:
     def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> None:
         self.code, self.panels, self.dtype = code, panels, kernel.left.dtype
         self.packed = code.view(code.element(packed, 0), panels.dtype)
-        self.is_small = packed.is_small
         self.rows, self.columns = volume(kernel.rows), volume(panels.columns)
         self.left_rows, left = merged(kernel.rows, panels.left_of(kernel))
         self.store_rows, stores = merged(kernel.rows, with_own_axes(kernel.stores))
@@ -98,7 +97,7 @@ class _Tiling:
             covered = count + -count % self.lanes if isinstance(count, int) else panels.width
             columns = vectors(0, covered, self.lanes)
             operands = left, self.left_rows, self.cuts.steps, source, sums, less_than(0, slab)
-            tile = Tile(code, *operands, panels.width, columns, panels.bundle, self.is_small, prefetch)
+            tile = Tile(code, *operands, panels.width, columns, panels.bundle, prefetch)
             for height in self._fitting_heights(row):
                 tile.multiply(row, height, is_full)
             with code.when(is_last):

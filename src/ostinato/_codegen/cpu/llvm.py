@@ -8,12 +8,12 @@ from ostinato._codegen.cpu.llvm_operators import Operand, OperatorPrinter, const
 from ostinato._codegen.cpu.loops import NOTHING, Block, Code, Function, If, Instruction, Loop, Type, Variable
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
-from ostinato._plan.plan import Program, Target
+from ostinato._plan.plan import Program
 
 
-def print_program(function: Function, target: Target) -> Program:
+def print_program(function: Function, has_vnni: bool) -> Program:
     """The symbol has a prefix, which keeps it apart from the C library's functions."""
-    printer = _Printer(target)
+    printer = _Printer(has_vnni)
     printer.block(function.body)
     head = f"define void @kernel_{function.name}(ptr %table, i64 %part, i64 %parts) nounwind {{"
     lines = [head, "entry:", *printer.locals, *printer.lines, "  ret void", "}", "", *printer.declarations, ""]
@@ -21,8 +21,8 @@ def print_program(function: Function, target: Target) -> Program:
 
 
 class _Printer(OperatorPrinter):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, has_vnni: bool) -> None:
+        super().__init__(has_vnni)
         self.operands: dict[Instruction, Operand] = {}
         self.variables: dict[Variable, Operand] = {}
         self.locals: list[str] = []

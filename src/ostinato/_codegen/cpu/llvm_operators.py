@@ -13,7 +13,6 @@ import numpy as np
 from ostinato._codegen.cpu.loops import ADDRESS, NOTHING, Code, Type
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
-from ostinato._plan.plan import Target
 
 _FLOATS = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
 # For floats, for signed integers, and for unsigned integers and bool.
@@ -77,8 +76,8 @@ def constant(type: Type, bits: bytes) -> Operand:
 
 
 class OperatorPrinter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, has_vnni: bool) -> None:
+        self.has_vnni = has_vnni
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.indent = "  "
@@ -150,7 +149,7 @@ class OperatorPrinter:
             case Code.MULTIPLY_ADD:
                 return self.call(type, f"llvm.fmuladd.{suffix(type)}", *operands)
             case Code.BYTE_DOT:
-                return self._byte_dot(bool(detail), *operands)
+                return self._byte_dot(*operands)
             case Code.PAIR_DOT:
                 return self._pair_dot(*operands)
         raise TypeError(f"{code.name} is no operator")
@@ -159,26 +158,14 @@ class OperatorPrinter:
         halves = (self._bitcast(each, Type(DType.int16, 2 * total.type.lanes)) for each in (a, b))
         return self._binary(Op.ADD, total, self.call(total.type, _PAIRED_PRODUCTS[total.type.lanes], *halves))
 
-    def _byte_dot(self, is_small: bool, a: Operand, b: Operand, total: Operand) -> Operand:
-        """x86's older product of bytes saturates. Where it might, even and odd bytes are widened apart."""
+    def _byte_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
+        """Without VNNI the sums of pairs saturate at int16, which small weights never reach."""
         type = total.type
-        if "vnni" in self.target.features:
+        if self.has_vnni:
             return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
-        if is_small and self.target.architecture != "sse2":
-            operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
-            pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
-            return self._pair_dot(pairs, _number(pairs.type, 1), total)
-        unsigned, signed = (
-            self._bitcast(a, Type(DType.uint16, 2 * type.lanes)),
-            self._bitcast(b, Type(DType.int16, 2 * type.lanes)),
-        )
-        eight = _number(signed.type, 8)
-        even = (
-            self._binary(Op.AND, unsigned, _number(signed.type, 255)),
-            self._binary(Op.SHIFT_RIGHT, self._binary(Op.SHIFT_LEFT, signed, eight), eight),
-        )
-        odd = self._binary(Op.SHIFT_RIGHT, unsigned, eight), self._binary(Op.SHIFT_RIGHT, signed, eight)
-        return self._pair_dot(*odd, self._pair_dot(*even, total))
+        operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
+        pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
+        return self._pair_dot(pairs, _number(pairs.type, 1), total)
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
         dtype = a.type.dtype

@@ -18,14 +18,14 @@ from ostinato._ir.operators import Op
 class Machine:
     """What lowering knows of a processor. Indices are of type `index`.
 
-    One that `has_byte_dot` has PAIR_DOT too. `quick_bytes` are the weights for which BYTE_DOT is the quicker.
+    `byte_dot` says for which weights it has BYTE_DOT. Small ones are within 64 of zero.
     """
 
     vector_bytes: int
     registers: int
     has_float16: bool = False
-    has_byte_dot: bool = False
-    quick_bytes: Literal["none", "small", "all"] = "none"
+    has_pair_dot: bool = False
+    byte_dot: Literal["none", "small", "all"] = "none"
     index: DType = DType.int64
 
     def lanes(self, dtype: DType = DType.float32) -> int:
@@ -80,7 +80,7 @@ class Code(Enum):
 
     # Both take a, b and c, all int32, and give c plus the products of the narrow integers in a and in b.
     PAIR_DOT = auto()  # two int16 in each
-    BYTE_DOT = auto()  # four uint8 in a, four int8 in b [True if a's are below 128, "b" if b's are within 64 of zero]
+    BYTE_DOT = auto()  # four uint8 in a, four int8 in b
 
     __hash__ = object.__hash__  # as DType's
 

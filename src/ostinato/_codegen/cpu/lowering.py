@@ -113,7 +113,7 @@ class LoopGenerator:
 
     def _block_product(self, kernel: BlockProduct, name: str, buffers: int) -> Implementation:
         weights, rows = Nibbles(kernel, self.machine.lanes()), in_symbols(volume(kernel.rows))
-        few = FewRows(weights, kernel.rounds_left and self.machine.has_byte_dot, buffers)
+        few = FewRows(weights, kernel.rounds_left and self.machine.has_pair_dot, buffers)
         packings = {table.position: weights.pack_table for table in (kernel.scales, kernel.zeros) if table}
         packings[kernel.codes.position] = weights.pack_codes
         fewest, most = bounds(rows)

@@ -109,13 +109,13 @@ def _bundle(kernel: Contraction, machine: Machine) -> int:
     """How many steps of depth one dot product of narrow integers takes."""
     left, right = kernel.left, kernel.right
     are_bytes = left.buffer.dtype in (DType.uint8, DType.int8) and right.buffer.dtype is DType.int8
-    if not (machine.has_byte_dot and are_bytes and kernel.depth and is_packed_ahead(kernel)):
+    if not (machine.has_pair_dot and are_bytes and kernel.depth and is_packed_ahead(kernel)):
         return 1
     last = kernel.depth[-1]
     if stride(left.offset, last) != 1 or last in loops(left.mask):
         return 1
-    is_quick = machine.quick_bytes == "all" or (machine.quick_bytes == "small" and right.buffer.is_small)
-    return math.gcd(known_factor(last.extent), 4 if is_quick and left.buffer.dtype is DType.uint8 else 2)
+    takes_four = machine.byte_dot == "all" or (machine.byte_dot == "small" and right.buffer.is_small)
+    return math.gcd(known_factor(last.extent), 4 if takes_four and left.buffer.dtype is DType.uint8 else 2)
 
 
 def _is_ragged(kernel: Contraction, lanes: int) -> bool:

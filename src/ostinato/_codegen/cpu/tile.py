@@ -61,7 +61,6 @@ class Tile:
     width: int
     columns: Sequence[Vector]
     bundle: int
-    is_small: bool
     prefetch: Prefetch
 
     def multiply(self, first: Dim, height: int, is_full: bool) -> None:
@@ -144,8 +143,7 @@ class Tile:
                 words = code.view(code.element(element.buffer, element.offset), DType.int32)
                 for total, each in zip(totals, vectors):
                     word, before = code.evaluate(Read(DType.int32, element.mask, words, 0), total.get())
-                    operands = code.splat(word, each.type.lanes), each, before
-                    total.set(given(code.pure(dot, each.type, *operands, detail=self.is_small and "b"), total.lane))
+                    total.set(given(code.apply(dot, word, each, before), total.lane))
 
     def _pairs(self, step: Dim, columns: Vector) -> Instruction:
         address = self.code.element(self.weights, step * self.width + columns.start)
