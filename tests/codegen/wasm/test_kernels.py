@@ -40,15 +40,14 @@ def test_those_kernels_use_every_instruction_of_the_loop_form():
     assert {*Op, *Code} - printed <= {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16, *DOTS}
 
 
-@pytest.mark.parametrize(("dot", "is_small"), [(Code.PAIR_DOT, False), (Code.BYTE_DOT, False), (Code.BYTE_DOT, True)])
-def test_dot_products_of_narrow_integers_at_their_extremes(device, dot, is_small):
+@pytest.mark.parametrize("dot", DOTS, ids=str)
+def test_dot_products_of_narrow_integers_at_their_extremes(device, dot):
     code, words = Builder(MACHINE), Type(DType.int32, 8)
     addresses = [code.pure(Code.ARGUMENT, ADDRESS, detail=FIRST_BUFFER + i) for i in range(3)]
     operands = [code.pure(Code.LOAD, words, address) for address in addresses]
-    code.ordered(Code.STORE, addresses[2], code.pure(dot, words, *operands, detail=is_small))
+    code.ordered(Code.STORE, addresses[2], code.apply(dot, *operands))
     arrays = np.random.default_rng(0).integers(0, 256, (3, 32), np.uint8)
     arrays[0, :8], arrays[1, :8] = 255, np.repeat([127, 128], 4)
-    arrays[0] >>= is_small
     a, b = (array.view(dtype).reshape(8, -1).astype(np.int32) for array, dtype in zip(arrays, DOTS[dot]))
     expected = arrays[2].view(np.int32) + (a * b).sum(1, np.int32)
     program = print_program(Function("dot", code.body))

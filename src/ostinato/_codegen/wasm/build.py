@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ostinato._codegen.wasm.library import DEFINED, IMPORTED
 from ostinato._codegen.wasm.opcodes import TYPES, encode, unsigned
-from ostinato._codegen.wasm.operators import BYTE_DOT
 from ostinato._plan.plan import Program, Target
 from ostinato._plan.wasm import RELAXED, RESERVED_BYTES
 
@@ -18,10 +17,8 @@ _PAGE_BYTES = 1 << 16
 _CUSTOM, _TYPE, _IMPORT, _FUNCTION, _EXPORT, _CODE = 0, 1, 2, 3, 7, 10
 
 # For engines without relaxed SIMD.
-_SPARE = {name: f"local.get ${name}" for name in "abc"}
 _STRICT = {
-    "f32x4.relaxed_madd": "local.set $c f32x4.mul local.get $c f32x4.add",
-    "i32x4.relaxed_dot_i8x16_i7x16_add_s": f"local.set $c local.set $a local.set $b {BYTE_DOT.format(**_SPARE)}",
+    "f32x4.relaxed_madd": "local.set $addend f32x4.mul local.get $addend f32x4.add",
     "i32x4.relaxed_laneselect": "v128.bitselect",
     "i32x4.relaxed_trunc_f32x4_s": "i32x4.trunc_sat_f32x4_s",
     "i32x4.relaxed_trunc_f32x4_u": "i32x4.trunc_sat_f32x4_u",
@@ -70,7 +67,7 @@ def _function(source: str, functions: Mapping[str, int], relaxed: bool) -> tuple
     start = text.rindex(")") + 1
     head, body = text[:start], text[start:]
     if not relaxed:
-        head += "".join(f"(local ${name} v128)" for name in _SPARE)
+        head += "(local $addend v128)"
         for instruction, replacement in _STRICT.items():
             body = body.replace(instruction, replacement)
     declared = _DECLARATION.findall(head)

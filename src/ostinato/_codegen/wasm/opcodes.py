@@ -59,7 +59,6 @@ _RUNS = {
         0x101: "i32x4.relaxed_trunc_f32x4_s relaxed_trunc_f32x4_u",
         0x105: "f32x4.relaxed_madd",
         0x10B: "i32x4.relaxed_laneselect",
-        0x113: "i32x4.relaxed_dot_i8x16_i7x16_add_s",
     },
 }
 

@@ -51,8 +51,8 @@ _SCALAR_FLOAT64 = {
     Op.REMAINDER: "{a} {b} call $fmod",
     Op.POWER: "{a} {b} call $power",
 }
-# Even and odd bytes are widened apart.
-BYTE_DOT = (
+# Even and odd bytes are widened apart. The relaxed product of bytes would take only 7 bits of one operand.
+_BYTE_DOT = (
     "{c} {a} i32.const 255 i16x8.splat v128.and {b} i32.const 8 i16x8.shl i32.const 8 i16x8.shr_s"
     " i32x4.dot_i16x8_s i32x4.add"
     " {a} i32.const 8 i16x8.shr_u {b} i32.const 8 i16x8.shr_s i32x4.dot_i16x8_s i32x4.add"
@@ -64,7 +64,7 @@ _VECTOR = {
     Op.SELECT: "{b} {c} {a} i32x4.relaxed_laneselect",
     Code.MULTIPLY_ADD: "{a} {b} {c} f32x4.relaxed_madd",
     Code.PAIR_DOT: "{c} {a} {b} i32x4.dot_i16x8_s i32x4.add",
-    Code.BYTE_DOT: BYTE_DOT,
+    Code.BYTE_DOT: _BYTE_DOT,
 }
 
 _TEMPLATES: dict[str, dict[Any, str]] = {
@@ -106,10 +106,6 @@ class OperatorWriter(Writer):
         if template is None and type.lanes == 1:
             raise TypeError(f"{op.name} is no operator of {dtype}")
         return self._fill(template, type, *operands) if template else self._lanewise(op, type, *operands)
-
-    def small_byte_dot(self, type: Type, *operands: Value) -> Value:
-        """For unsigned bytes below 128, which is all that the relaxed product takes."""
-        return self._fill("{b} {a} {c} i32x4.relaxed_dot_i8x16_i7x16_add_s", type, *operands)
 
     def reduce(self, op: Op, x: Value) -> Value:
         if x.type == Type(DType.bool, LANES):

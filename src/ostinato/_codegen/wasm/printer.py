@@ -71,8 +71,6 @@ class _Printer(MemoryWriter):
         match code:
             case Op.SELECT if type == ADDRESS:
                 return self.choose(*operands)
-            case Code.BYTE_DOT if detail is True:
-                return self.small_byte_dot(type, *operands)
             case Op() | Code.MULTIPLY_ADD | Code.PAIR_DOT | Code.BYTE_DOT:
                 return self.operator(code, type, *operands)
             case Code.CONSTANT:
