@@ -25,14 +25,15 @@ class Decoder:
     def __init__(self, session, capacity, head_width):
         self.session, self.binding, self.length = session, session.io_binding(), 0
         self.takes_positions = any(each.name == "position_ids" for each in session.get_inputs())
-        self.mask, self.positions = np.ones((1, capacity), np.int64), np.arange(capacity, dtype=np.int64)[None]
         self.binding.bind_output("logits")
+        self.caches = []
         for each in session.get_inputs():
             if each.name.startswith(PAST):
                 empty = np.zeros((1, each.shape[1], 0, head_width), TYPES[each.type])
                 cache = session.create_growable_ortvalue(empty, axis=2, capacity=capacity)
                 self.binding.bind_ortvalue_input(each.name, cache)
                 self.binding.bind_ortvalue_output(each.name.replace(PAST, PRESENT), cache)
+                self.caches.append(cache)
         # A prompt's length seldom comes again, so it is not worth a record.
         self.unrecorded = ort.RunOptions()
         self.unrecorded.add_run_config_entry("gpu_graph_id", "-1")
@@ -41,12 +42,18 @@ class Decoder:
         """Appends tokens to the text, and gives the logits of the next one."""
         length = self.length + len(tokens)
         self.binding.bind_cpu_input("input_ids", np.array([tokens], np.int64))
-        self.binding.bind_cpu_input("attention_mask", self.mask[:, :length])
+        self.binding.bind_cpu_input("attention_mask", np.ones((1, length), np.int64))
         if self.takes_positions:
-            self.binding.bind_cpu_input("position_ids", self.positions[:, self.length : length])
+            self.binding.bind_cpu_input("position_ids", np.arange(self.length, length, dtype=np.int64)[None])
         self.session.run_with_iobinding(self.binding, self.unrecorded if len(tokens) > 1 else None)
         self.length = length
         return self.binding.get_outputs()[0].numpy()[0, -1]
+
+    def rewind(self, length=0):
+        """Forgets all but the first tokens. What follows replays the records that are there."""
+        for cache in self.caches:
+            cache.truncate(length)
+        self.length = length
 
 
 def generate(decoder, prompt, count, end=None):

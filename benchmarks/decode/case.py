@@ -70,7 +70,7 @@ def survey(case):
     weights = sum(math.prod(each.dims) * itemsize(each.data_type) for each in graph.initializer if each.name in whole)
     caches = [each.type.tensor_type for each in graph.input if each.name.startswith("past")]
     row = sum(each.shape.dim[1].dim_value * HEAD_WIDTH * itemsize(each.elem_type) for each in caches)
-    # Runtimes that round activations to 8 bits each round in their own way.
+    # onnxruntime, which then gives the expected logits, rounds activations to 8 bits.
     is_quantised = any(node.op_type == "MatMulNBits" for node in graph.node)
     tolerance = 1e-1 if is_quantised else 1e-2 if itemsize(caches[0].elem_type) == 2 else 1e-4
     return weights + row * (case.prompt + case.tokens // 2), tolerance

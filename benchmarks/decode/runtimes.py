@@ -8,8 +8,13 @@ from examples.generate import PAST, PRESENT, TYPES, Decoder
 
 
 def open_ostinato(case, settings):
-    session = ostinato_session(str(case.path), settings)
-    return lambda: Decoder(session, case.capacity, HEAD_WIDTH).feed
+    decoder = Decoder(ostinato_session(str(case.path), settings), case.capacity, HEAD_WIDTH)
+
+    def begin():
+        decoder.rewind()
+        return decoder.feed
+
+    return begin
 
 
 def open_transformers(case, settings):

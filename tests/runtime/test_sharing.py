@@ -149,3 +149,20 @@ def test_a_profile_reduces_only_the_rows_that_a_cache_has(provider, tmp_path):
         profiler.finalize(profile)
     found = measured(json.loads((tmp_path / "p.hatchet").read_text()))
     assert found == pytest.approx({"before": WHOLE[:, :2].sum(), "after": WHOLE[:, :4].sum()}, rel=1e-4)
+
+
+def test_a_truncated_cache_goes_on_from_there_with_the_same_records(provider):
+    opened = session(APPEND, provider)
+    cache = opened.create_growable_ortvalue(WHOLE[:, :9], axis=1, capacity=16)
+    binding, other = bind(opened, cache), np.concatenate([WHOLE[:, :9], -WHOLE[:, 9:]], axis=1)
+    for start in 9, 10:
+        append(opened, binding, start, start + 1)
+    captures = opened.stats()["captures"]
+    for length in -1, 12:
+        with pytest.raises(InvalidArgument, match="has size 11 on axis 1"):
+            cache.truncate(length)
+    cache.truncate(9)
+    append(opened, binding, 9, 10, other)
+    assert opened.stats()["captures"] == captures
+    with pytest.raises(InvalidArgument, match="only a growable"):
+        ostinato.OrtValue.ortvalue_from_numpy(WHOLE).truncate(1)

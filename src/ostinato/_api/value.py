@@ -15,7 +15,7 @@ from ostinato._api.metadata import element_name
 from ostinato._devices.device import Unavailable
 from ostinato._dtypes import Array, DType
 from ostinato._errors import EPFail, InvalidArgument
-from ostinato._runtime.tensor import DeviceTensor, Place, on_host
+from ostinato._runtime.tensor import DeviceTensor, Place, on_host, resized
 
 
 class OrtValue:
@@ -96,6 +96,18 @@ class OrtValue:
         elif source is not tensor:
             beside = isinstance(source, DeviceTensor) and str(source.place) == str(tensor.place)
             tensor.place.fill(tensor, source if beside else on_host(source))
+
+    def truncate(self, length: int) -> None:
+        """Shortens a growable tensor on its axis. It keeps its memory, and so the records that update it."""
+        tensor, length = self._tensor, operator.index(length)
+        if not isinstance(tensor, DeviceTensor) or tensor.growth is None:
+            raise InvalidArgument("only a growable OrtValue can be truncated. Make one with create_growable_ortvalue.")
+        axis, _ = tensor.growth
+        if not 0 <= length <= tensor.shape[axis]:
+            raise InvalidArgument(
+                f"the OrtValue has size {tensor.shape[axis]} on axis {axis}, so it cannot be truncated to {length}."
+            )
+        tensor.shape = resized(tensor.shape, axis, length)
 
     def data_ptr(self) -> int:
         tensor = self._tensor
