@@ -76,7 +76,7 @@ def agreement(subject, replayed, count=30):
     from ostinato._devices.cuda.queue import CudaQueue
 
     def serial_queue(*arguments, overlapping):
-        return CudaQueue(*arguments, overlapping=False)
+        return CudaQueue(*arguments, overlapping=None)
 
     torch.cuda.init()
     settings = replace(subject.settings, options=subject.settings.options | {"enable_graph_capture": replayed})

@@ -4,7 +4,7 @@ import pkgutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -16,10 +16,10 @@ from benchmarks.runtimes.sessions import ostinato_session
 from benchmarks.workers import Failure, Worker
 
 CHAINS = {"chain of 10": 10, "chain of 1000": 1000}
-# The call in which a launching thread waits for the kernels, or runs them.
+# The calls in which a launching thread waits for the kernels, or runs them.
 WAITS = {
-    "cuda": "cuda.bindings.driver.cuStreamSynchronize",
-    "cpu": "ostinato._devices.cpu.device.CpuQueue.replay",
+    "cuda": ("cuda.bindings.driver.cuStreamSynchronize", "cuda.bindings.driver.cuEventSynchronize"),
+    "cpu": ("ostinato._devices.cpu.device.CpuQueue.replay",),
 }
 
 
@@ -94,14 +94,16 @@ def overhead(subject, rounds, seconds):
 
 def thread_cost(subject, rounds, count=100):
     """The microseconds that a profile adds to the launching thread's own work, which leaves its wait out."""
-    target = WAITS[subject.settings.device]
-    wait, waited = pkgutil.resolve_name(target), [0.0]
+    targets, waited = WAITS[subject.settings.device], [0.0]
 
-    def timed_wait(*arguments):
-        start = time.perf_counter()
-        result = wait(*arguments)
-        waited[0] += time.perf_counter() - start
-        return result
+    def timed(wait):
+        def timed_wait(*arguments):
+            start = time.perf_counter()
+            result = wait(*arguments)
+            waited[0] += time.perf_counter() - start
+            return result
+
+        return timed_wait
 
     def one_run():
         waited[0] = 0.0
@@ -110,10 +112,12 @@ def thread_cost(subject, rounds, count=100):
     def plain():
         return statistics.median(one_run() for _ in range(count))
 
-    with mock.patch(target, timed_wait):
+    with ExitStack() as stack:
+        for target in targets:
+            stack.enter_context(mock.patch(target, timed(pkgutil.resolve_name(target))))
         times = timing.take_turns({"plain": plain, "profiled": subject.profiling()(plain)}, rounds)
     if not waited[0]:
-        raise RuntimeError(f"a run no longer waits in {target}")
+        raise RuntimeError(f"a run no longer waits in {targets}")
     added = statistics.median(np.subtract(times["profiled"], times["plain"]))
     return {"kernels": subject.kernels, "plain": statistics.median(times["plain"]), "added": added}
 

@@ -12,9 +12,9 @@ Memory, kernels and records are freed when their last reference goes. A failure 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
@@ -96,6 +96,14 @@ class Queue(Protocol[Memory, Loaded, Record]):
     def replay(self, record: Record) -> None: ...
 
     def finish(self) -> None: ...
+
+
+@runtime_checkable
+class TrailingQueue(Protocol):
+    """A queue on which a read would make `finish` wait longer."""
+
+    def read_later(self, memory: Any, array: Array) -> Callable[[], None]:
+        """As `read`, but the array is full only once, after `finish`, any thread has called the function returned."""
 
 
 @runtime_checkable

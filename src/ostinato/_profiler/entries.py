@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
+from ostinato._errors import EPFail
 from ostinato._plan.plan import Origin, Plan
 from ostinato._runtime.sizing import Sized
 
@@ -21,12 +23,16 @@ Reduction: TypeAlias = tuple[str, str]
 
 
 class Launched(NamedTuple):
-    """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges."""
+    """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges.
+
+    The stamps are there once `deliver`, if it is given, has been called.
+    """
 
     plan: Plan
     sized: Sized
     stamps: Array
     kernels: tuple[int, ...] | None
+    deliver: Callable[[], None] | None = None
 
 
 class Reading(NamedTuple):
@@ -56,9 +62,19 @@ class Entry:
 class RunEntry(Entry):
     device: Description
     replayed: bool
-    launched: list[Launched]
-    readings: list[Reading]
-    called: list[Called]
+    launched: list[Launched] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    called: list[Called] = field(default_factory=list)
+    stamps: int = 0
+
+    def collect(self) -> None:
+        """Gets the stamps, and lets go of the device. If that was lost, so are they."""
+        launched, self.launched = self.launched, []
+        with suppress(EPFail):
+            for plan, sized, stamps, kernels, deliver in launched:
+                if deliver:
+                    deliver()
+                self.launched.append(Launched(plan, sized, stamps, kernels))
 
 
 @dataclass(slots=True, kw_only=True)

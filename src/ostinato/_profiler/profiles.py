@@ -106,11 +106,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=registry.forget_runs)
 
 
-def begin_entry(audience: Collection[Phase]) -> tuple[tuple[str, ...], tuple[str, ...], int, int]:
+def whereabouts(audience: Collection[Phase]) -> tuple[tuple[str, ...], tuple[str, ...], int]:
     """The first fields of an Entry."""
     stack = _python_stack() if [phase for phase in audience if phase.settings.uses_stack] else ()
     # The thread remembers its id, which is otherwise a system call.
-    return scopes.get(), stack, threading.current_thread().native_id or 0, time.perf_counter_ns()
+    return scopes.get(), stack, threading.current_thread().native_id or 0
 
 
 def save(path: str, data: object) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from ostinato._locks import new_lock
-from ostinato._profiler.entries import Entry
+from ostinato._profiler.entries import Entry, RunEntry
 from ostinato._profiler.phase import Phase
 
 # An entry takes about as much memory as this many stamps.
@@ -39,6 +39,8 @@ class Ring:
             batches: defaultdict[Phase, list[Entry]] = defaultdict(list)
             for _ in range(len(self._waiting)):
                 entry, audience = self._waiting.popleft()
+                if isinstance(entry, RunEntry):
+                    entry.collect()
                 for phase in audience:
                     batches[phase].append(entry)
             for phase, entries in batches.items():

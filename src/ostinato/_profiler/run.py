@@ -11,7 +11,8 @@ import numpy as np
 from ostinato._plan.plan import HostCall
 from ostinato._profiler.entries import Called, Launched, Reading, Reduction, RunEntry
 from ostinato._profiler.gauges import Gauged, can_be_tapped, end_named, gauges_of
-from ostinato._profiler.profiles import Profile, begin_entry, registry
+from ostinato._profiler.phase import Phase
+from ostinato._profiler.profiles import Profile, registry, whereabouts
 from ostinato._profiler.twin import Twin, make_twin
 from ostinato._runtime.rounds import Rounds
 from ostinato._runtime.route import Leg
@@ -24,14 +25,15 @@ from ostinato._runtime.sizing import Sized
 class ProfiledRun(Run):
     """It launches twins. `private` is the session's own profile, which sees no other session's runs."""
 
+    _audience: tuple[Phase, ...]
+    _began: int
+    _entry: RunEntry | None = None
+    _reductions: tuple[Reduction, ...] = ()
+
     def __init__(self, runtime: Runtime, graph_id: int, control: Control | None, private: Profile | None) -> None:
         super().__init__(runtime, graph_id, control)
         self._private = private
-        self._reductions: tuple[Reduction, ...] = ()
-        self._launched: list[Launched] = []
-        self._readings: list[Reading] = []
-        self._called: list[Called] = []
-        self._unread: set[Twin] = set()
+        self._unread: list[Twin] = []
 
     def execute(
         self,
@@ -40,37 +42,37 @@ class ProfiledRun(Run):
         destinations: Sequence[Destination] = (),
         sharing: Sharing | None = None,
     ) -> list[Any]:
-        audience = registry.begin(self, self._private)
+        audience = self._audience = registry.begin(self, self._private)
         try:
-            begun = begin_entry(audience)
+            self._began = time.perf_counter_ns()
             if wanted := [reduction for phase in audience for reduction in phase.settings.reductions]:
                 self._reductions = tuple(sorted(set(wanted)))
                 self._kept = gauges_of(self._runtime).kept(self._reductions)
             outputs = super().execute(feeds, names, destinations, sharing)
-            entry = RunEntry(
-                *begun,
-                end=time.perf_counter_ns(),
-                device=self._runtime.place.device.description,
-                replayed=self._graph_id >= 0,
-                launched=self._launched,
-                readings=self._readings,
-                called=self._called,
-            )
-            registry.ring.add(entry, audience, sum([launch.stamps.size for launch in self._launched]))
+            entry = self._entry or self._begin_entry()
+            entry.end = time.perf_counter_ns()
+            registry.ring.add(entry, audience, entry.stamps)
             for phase in audience if wanted else ():
                 phase.settings.notice(self._start.route.tensors)
             return outputs
         finally:
             registry.end(self)
 
+    def _begin_entry(self) -> RunEntry:
+        """It is put off until the device has work, so that it takes none of the run's time."""
+        device, replayed = self._runtime.place.device.description, self._graph_id >= 0
+        self._entry = RunEntry(*whereabouts(self._audience), self._began, device=device, replayed=replayed)
+        return self._entry
+
     def _follow(self, leg: Leg) -> Leg:
-        earlier = len(self._readings)
+        earlier = len(self._entry.readings) if self._entry else 0
         leg = super()._follow(leg)
+        entry = self._entry or self._begin_entry()
         if leg.stop is not None:
             # Another Plan will compute the same tensors again.
-            del self._readings[earlier:]
+            del entry.readings[earlier:]
         elif self._reductions:
-            self._reduce_on_host(leg)
+            self._reduce_on_host(leg, entry)
         return leg
 
     def _launch(self, leg: Leg, sized: Sized) -> None:
@@ -85,17 +87,20 @@ class ProfiledRun(Run):
             # A loop has come round, and would overwrite stamps that are still to be read.
             arena.settle()
             self._unread.clear()
-        self._unread.add(twin)
+        self._unread.append(twin)
         arena.set_sizes(twin.port, sized)
         for gauged, (port, _) in zip(rig, twin.taps):
             arena.set_sizes(port, gauged.sized)
         arena.launch(twin, self._graph_id)
+        entry = self._entry or self._begin_entry()
         if binding.choices:
-            stamps = arena.read(twin.work.stamps, np.empty(2 * len(twin.work.launches), np.uint64))
-            self._launched.append(Launched(self._start.route.plan, sized, stamps, twin.kernels))
+            stamps = np.empty(2 * len(twin.work.launches), np.uint64)
+            deliver = arena.read_later(twin.work.stamps, stamps)
+            entry.launched.append(Launched(self._start.route.plan, sized, stamps, twin.kernels, deliver))
+            entry.stamps += stamps.size
         for gauged, (_, result) in zip(rig, twin.taps):
             value = arena.read(result, np.empty(1, gauged.dtype.numpy))
-            self._readings.append(Reading(gauged.tap.reduction, gauged.elements, value))
+            entry.readings.append(Reading(gauged.tap.reduction, gauged.elements, value))
 
     def _repeat(self, leg: Leg, rounds: Rounds) -> None:
         self._launch_each(leg, rounds)
@@ -104,10 +109,10 @@ class ProfiledRun(Run):
         start = time.perf_counter_ns()
         results = super()._compute(call, arguments)
         if call.origin.name:
-            self._called.append(Called(call.origin, start, time.perf_counter_ns()))
+            (self._entry or self._begin_entry()).called.append(Called(call.origin, start, time.perf_counter_ns()))
         return results
 
-    def _reduce_on_host(self, leg: Leg) -> None:
+    def _reduce_on_host(self, leg: Leg, entry: RunEntry) -> None:
         """The inputs and outputs that no gauge could read: those not in a slot, and all if no segment ends the run."""
         plan = self._start.route.plan
         for name, kind in self._reductions:
@@ -116,4 +121,4 @@ class ProfiledRun(Run):
                 (array,) = self._gather([operand], leg.values)
                 if isinstance(array, np.ndarray) and array.size and array.dtype != object:
                     wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
-                    self._readings.append(Reading((name, kind), array.size, np.asarray(getattr(wide, kind)())))
+                    entry.readings.append(Reading((name, kind), array.size, np.asarray(getattr(wide, kind)())))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ostinato._errors import InvalidArgument
 from ostinato._profiler.entries import ScopeEntry
 from ostinato._profiler.phase import Phase
-from ostinato._profiler.profiles import begin_entry, registry, scopes
+from ostinato._profiler.profiles import registry, scopes, whereabouts
 
 
 class scope(contextlib.ContextDecorator):
@@ -27,7 +27,7 @@ class scope(contextlib.ContextDecorator):
     def __enter__(self) -> scope:
         scopes.set((*scopes.get(), self._name))
         audience = registry.audience
-        entry = ScopeEntry(*begin_entry(audience), metrics=self._metrics) if audience else None
+        entry = ScopeEntry(*whereabouts(audience), time.perf_counter_ns(), metrics=self._metrics) if audience else None
         _open.set((*_open.get(), _Opening(self, entry, audience)))
         if entry and self._metrics:
             registry.ring.add(entry, [phase for phase in audience if not phase.settings.is_trace], 0)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ostinato._devices.device import CountingQueue, Launch, Queue, Work
+from ostinato._devices.device import CountingQueue, Launch, Queue, TrailingQueue, Work
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail, InvalidArgument
 from ostinato._ir.dim import MAX_SIZE
@@ -64,6 +64,7 @@ class Arena:
         self.in_flight: list[object] = []
         self.bound: Memo[Hashable, Bound] = Memo(_BINDINGS_REMEMBERED)
         self.loan: Loan | None = None
+        self._trailing = self.queue if isinstance(self.queue, TrailingQueue) else None
         self._slots = slots = route.plan.slots
         self._fed = route.fed
         self._records = records
@@ -100,6 +101,13 @@ class Arena:
             self.in_flight.append(array)
             self.queue.read(memory, array)
         return array
+
+    def read_later(self, memory: object, array: Array) -> Callable[[], None] | None:
+        """The array is full once the arena has settled and the function, if there is one, has been called."""
+        if self._trailing is None:
+            self.read(memory, array)
+            return None
+        return self._trailing.read_later(memory, array)
 
     def copy(self, source: object, destination: object, nbytes: int) -> None:
         if nbytes:

@@ -1,7 +1,7 @@
 """A Device that runs the generated source in Triton's interpreter.
 
 It is stricter than a card. An access outside the kernel's buffers fails, and so does a block that breaks the rule of
-dependent launch: until it has waited it may not store, leave, or load anything but weights and sizes.
+dependent launch: until it has waited it may only stamp its start, and load weights and sizes.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ class InterpreterDevice:
         for number, launch in enumerate(work.launches):
             stamps = Memory(work.stamps.data[16 * number : 16 * number + 16]) if work.stamps else None
             memories = [*launch.buffers, Memory((launch.sizes or work.sizes).data, settled=True), work.fault, stamps]
-            _run(launch.kernel, launch.grid[0], memories, _Guard(list(filter(None, memories)), overlapping))
+            _run(launch.kernel, launch.grid[0], memories, _Guard(memories, overlapping))
 
     replay = launch
 
@@ -84,6 +84,7 @@ class InterpreterDevice:
 
 class _Guard:
     def __init__(self, memories, overlapping):
+        self.stamps, memories = memories[-1], filter(None, memories)
         self.ranges = [(memory.data.ctypes.data, memory.data.nbytes, memory.settled) for memory in memories]
         self.overlapping = overlapping
         self.waited = False
@@ -99,7 +100,8 @@ class _Guard:
             low, high = int(addresses.min()), int(addresses.max()) + pointers.get_element_ty().primitive_bitwidth // 8
             homes = [settled for start, nbytes, settled in self.ranges if start <= low and high <= start + nbytes]
             assert homes, "an access falls outside the kernel's buffers"
-            assert self.waited or (homes[0] and not storing), "an access comes before the wait"
+            is_stamp = self.stamps is not None and low == self.stamps.data.ctypes.data
+            assert self.waited or is_stamp or (homes[0] and not storing), "an access comes before the wait"
 
     def load(self, pointers, mask, other, *rest):
         self.check(pointers, mask, storing=False)

@@ -41,6 +41,23 @@ def test_a_convolution_of_free_size_feeds_tensor_cores_through_a_pipeline_of_vec
     assert "LDG.E.U16" not in code and "LDGSTS.E " not in code
 
 
+def test_no_pair_of_16_bit_integers_reaches_the_assembler(tmp_path):
+    """ptxas 12.8 and 12.9 turn the second of two such additions of one constant into an addition of 0."""
+    import triton
+
+    source = """
+import triton
+import triton.language as tl
+@triton.jit
+def pairs(x: "*i32"):
+    operands = tl.load(x), tl.load(x + 1)
+    tl.store(x, tl.inline_asm_elementwise("add.s16x2 $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1))
+"""
+    (binary,) = build([Program("pairs", source, {"warps": 1, "stages": 1})], target_for("sm_90", {}))
+    (tmp_path / "cubin").write_bytes(binary[4:])
+    assert "16x2" not in subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "cubin"], text=True)
+
+
 def test_a_kernel_that_does_not_compile_is_named():
     program = Program("broken_kernel", "def broken_kernel(:", {"warps": 1, "stages": 1})
     with pytest.raises(EPFail, match=r"broken_kernel.*sm_80"):

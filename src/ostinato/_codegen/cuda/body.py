@@ -30,6 +30,7 @@ class Body(Expressions):
         The grid is sized for the top of a class, so blocks past the true count leave here.
         """
         self._blocks = product(counts.values())
+        self.line("stamp_start(stamps)")
         self.line(f"block = {self.widened('tl.program_id(0)')}")
         # The table was written before the first kernel of the segment started, so it can be read ahead of the wait.
         for size in sorted(find(self.kernel, Size), key=lambda size: size.position):
@@ -57,12 +58,11 @@ class Body(Expressions):
         self.line(f"prefetch({weights}, block * {32 * warps} + tl.arange(0, {32 * warps}), {stretch}, {nbytes})")
 
     def wait(self) -> None:
-        """Until here the kernel before may still be running: only weights may be read, and nothing written."""
+        """Until here the kernel before may still be running: only weights may be read, and only stamps written."""
         if self.chip.has_dependent_launch:
             self.line("gdc_wait()")
             # Any sooner, and a whole train of waiting kernels would crowd out the one that runs.
             self.line("gdc_launch_dependents()")
-        self.line("stamp_start(stamps)")
 
     def finish(self, warps: int, stages: int = 1) -> Variant:
         self.line("stamp_end(stamps)")

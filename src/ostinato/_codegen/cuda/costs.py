@@ -62,10 +62,8 @@ def microseconds(problem: Problem, tile: Tile, chip: Chip) -> float:
     kilobytes = problem.steps(tile) * tile.depth * problem.itemsize / 1e3
     waves, room = math.ceil(share), _room(problem, tile, kilobytes, chip)
     turns = math.ceil(waves / room)
-    # Blocks that start while the kernel before still runs pile up wherever it has left room.
-    crowd = waves + 0.39 * min(max(room - waves, 0), 2) * min(share, 1)
     traffic = share * (0.066 + 0.0059 * (tile.rows + tile.columns) * kilobytes)
-    return 0.6 + traffic + crowd * _work(problem, tile, kilobytes, turns) + turns * _latency(problem, tile, kilobytes)
+    return 0.6 + traffic + waves * _work(problem, tile, kilobytes, turns) + turns * _latency(problem, tile, kilobytes)
 
 
 def _one_row(problem: Problem, tile: Tile, share: float) -> float:

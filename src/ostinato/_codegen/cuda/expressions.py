@@ -112,8 +112,8 @@ class Expressions(Indices):
                 return Value(typed(expr))
             case Index(dim=dim):
                 return derived(f"tl.cast({(index := self.dim(dim))}, tl.int64)", index)
-            case Holds(mask=mask):
-                return _conjunction(self.conditions(mask))
+            case Holds():
+                return _conjunction(self.conditions(expr.mask))
             case Read(buffer=buffer):
                 return _converted(self.load(expr), in_memory(buffer.dtype), expr.dtype)
             case Fold():

@@ -123,8 +123,8 @@ class Product:
 def product_of(kernel: Contraction | BlockProduct, chip: Chip) -> Product | None:
     """None if it is no work for tensor cores."""
     if isinstance(kernel, BlockProduct):
-        axes = (), kernel.rows, (kernel.column,), (kernel.depth,)
-        return Product(*axes, kernel.left, Codes(kernel), kernel.stores, _common({kernel.left.buffer.dtype}))
+        groups = (), kernel.rows, (kernel.column,), (kernel.depth,)
+        return Product(*groups, kernel.left, Codes(kernel), kernel.stores, _common({kernel.left.buffer.dtype}))
     if (dtype := _operand_type(kernel)) is None:
         return None
     axes = kernel.batch, kernel.rows, kernel.columns, kernel.depth

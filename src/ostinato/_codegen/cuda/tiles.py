@@ -44,15 +44,14 @@ def fed_rows(product: Product, chip: Chip) -> int:
 
 def _problem(product: Product, chip: Chip) -> Problem:
     batch, rows, columns, depth = map(volume, (product.batch, product.rows, product.columns, product.depth))
+    bits = 8 * product.weights.dtype.itemsize if product.weights else 0
     return Problem(
-        max(batch, 1) if isinstance(batch, int) else 8,
-        *map(_usual, (rows, columns, depth)),
+        batch=max(batch, 1) if isinstance(batch, int) else 8,
+        rows=_usual(rows),
+        columns=_usual(columns),
+        depth=_usual(depth),
         itemsize=product.dtype.itemsize,
-        weight_bits=4
-        if isinstance(product.right, Codes)
-        else 8 * product.weights.dtype.itemsize
-        if product.weights
-        else 0,
+        weight_bits=4 if isinstance(product.right, Codes) else bits,
         tensor_cores=product.dtype is not DType.float32 or chip.tf32,
         fixed=all(isinstance(size, int) for size in (batch, columns, depth)),
         gathers=bool(product.left.mask),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -13,11 +14,36 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 from triton.runtime import cache
 
 from ostinato._codegen.cuda.chip import Chip
 from ostinato._plan.plan import Program, Target
+
+
+def _unpacked(ptx: str) -> str:
+    """Does arithmetic on pairs of 16-bit integers one half at a time.
+
+    LLVM makes such pairs of indices that it knows to be small, and ptxas 12 can drop a constant that is added to one.
+    """
+
+    def halves(match: re.Match[str]) -> str:
+        operation, result, left, right = match.groups()
+        return (
+            f"{{ .reg .b32 pair<2>; .reg .b16 half<4>; mov.b32 pair0, {left}; mov.b32 pair1, {right}; "
+            "mov.b32 {half0, half1}, pair0; mov.b32 {half2, half3}, pair1; "
+            f"{operation} half0, half0, half2; {operation} half1, half1, half3; mov.b32 {result}, {{half0, half1}}; }}"
+        )
+
+    return re.sub(r"\b((?:add|sub|min|max)\.[su]16)x2\s+(\S+), (\S+), (\S+);", halves, ptx)
+
+
+def _make_cubin(backend: CUDABackend, ptx: str, *rest: Any) -> bytes:
+    return _assemble(backend, _unpacked(ptx), *rest)
+
+
+_assemble, CUDABackend.make_cubin = CUDABackend.make_cubin, _make_cubin
 
 
 def compile_program(program: Program, chip: Chip, folder: Path) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cuda
 
-from ostinato._devices.cuda.driver import checked, context_of
-from ostinato._devices.cuda.kernels import Kernel
+from ostinato._devices.cuda.driver import attribute, checked, context_of
+from ostinato._devices.cuda.kernels import Capacity, Kernel
 from ostinato._devices.cuda.memory import Memory, mapped, on_card
 from ostinato._devices.cuda.queue import CudaQueue
 from ostinato._devices.device import Description
@@ -16,6 +16,7 @@ from ostinato._plan.plan import TUNED, Program, Slot, Target
 
 # By role: the most bytes, and the most steps that read them, at which crossing the bus is quicker than a copy.
 _MAPPED = {"input": (4 << 10, 2), "output": (256 << 10, 0)}
+_CAPACITY = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
 
 
 class CudaDevice:
@@ -26,6 +27,10 @@ class CudaDevice:
         self._context = context_of(description.index)
         self._callers_stream = stream
         self._stream = self._context.new_stream(self)
+        self._overlapping = None
+        if _capability(description.target) >= 90:
+            sizes = (attribute(description.index, name) for name in _CAPACITY)
+            self._overlapping = Capacity(*sizes)
 
     def can_run(self, target: Target) -> bool:
         own = self.description.target
@@ -54,10 +59,11 @@ class CudaDevice:
         return memory
 
     def load(self, programs: Sequence[Program], binaries: Sequence[bytes]) -> list[Kernel]:
-        return [Kernel(self._context, program, bytes(binary)) for program, binary in zip(programs, binaries)]
+        reserved = self._overlapping.reserved(1) if self._overlapping else 0
+        return [Kernel(self._context, program, bytes(binary), reserved) for program, binary in zip(programs, binaries)]
 
     def queue(self) -> CudaQueue:
-        return CudaQueue(self._context, self._callers_stream, overlapping=_capability(self.description.target) >= 90)
+        return CudaQueue(self._context, self._callers_stream, overlapping=self._overlapping)
 
     def wrap(self, pointer: int, nbytes: int, owner: object) -> Memory:
         """Another library's memory. It is only for copies, since kernels take their buffers to be aligned."""

@@ -48,16 +48,20 @@ def cards() -> list[Description]:
     return found
 
 
+def attribute(index: int, name: str) -> int:
+    key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return checked(cuda.cuDeviceGetAttribute(key, _card(index)), f"describe device {index}")
+
+
+def _card(index: int) -> Any:
+    return checked(cuda.cuDeviceGet(index), f"find device {index}")
+
+
 def _describe(index: int) -> Description:
-    card = checked(cuda.cuDeviceGet(index), f"find device {index}")
-
-    def attribute(name: str) -> int:
-        key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return checked(cuda.cuDeviceGetAttribute(key, card), f"describe device {index}")
-
+    card = _card(index)
     name = checked(cuda.cuDeviceGetName(256, card), f"name device {index}").split(b"\0")[0].decode(errors="replace")
-    capability = f"{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
-    properties: dict[str, int | str] = {key: attribute(each) for key, each in _PROPERTIES.items()}
+    capability = f"{attribute(index, 'COMPUTE_CAPABILITY_MAJOR')}{attribute(index, 'COMPUTE_CAPABILITY_MINOR')}"
+    properties: dict[str, int | str] = {key: attribute(index, each) for key, each in _PROPERTIES.items()}
     target = Target("cuda", f"sm_{capability}", ("tf32",))
     return Description(name, target, index, properties={"arch": capability, **properties})
 
@@ -66,8 +70,7 @@ class Context:
     """A card's primary context, which other libraries share. `with` makes it the thread's for a while."""
 
     def __init__(self, index: int) -> None:
-        card = checked(cuda.cuDeviceGet(index), f"find device {index}")
-        self._handle = checked(cuda.cuDevicePrimaryCtxRetain(card), f"open device {index}")
+        self._handle = checked(cuda.cuDevicePrimaryCtxRetain(_card(index)), f"open device {index}")
 
     def __enter__(self) -> None:
         checked(cuda.cuCtxPushCurrent(self._handle), "use the device in this thread")
@@ -84,6 +87,12 @@ class Context:
             stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "make a stream")
         self.own(owner, cuda.cuStreamDestroy, stream)
         return stream
+
+    def new_event(self, owner: object) -> Any:
+        with self:
+            event = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "make an event")
+        self.own(owner, cuda.cuEventDestroy, event)
+        return event
 
     def _release(self, release: Callable[[Any], object], handle: object) -> None:
         # This fails only for a lost device or in a forked child, and neither has anything to release.

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cuda
 
 from ostinato._devices.cuda.driver import Context, checked
+from ostinato._dtypes import Array
 
 # A gather from an empty table reads its first row before it reports the fault.
 _LEAST_BYTES = 256
@@ -21,6 +24,10 @@ class Memory:
     nbytes: int
     host: ctypes.Array[ctypes.c_char] | None = None
     owner: object = None
+
+    def view(self, offset: int, like: Array) -> Array:
+        buffer: Any = self.host
+        return np.ndarray(like.shape, like.dtype, buffer, offset)
 
 
 def on_card(context: Context, nbytes: int) -> Memory:

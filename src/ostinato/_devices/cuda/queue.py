@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
 from ostinato._devices.cuda.driver import Context, checked
-from ostinato._devices.cuda.kernels import Graph, Kernel, launch_each
+from ostinato._devices.cuda.kernels import Capacity, Graph, Kernel, launch_each
 from ostinato._devices.cuda.memory import Memory, mapped
+from ostinato._devices.cuda.trailer import Trailer
 from ostinato._devices.device import Work
 from ostinato._dtypes import Array
 
@@ -20,7 +20,7 @@ _MOST_STAGED_BYTES = 16 << 20
 
 
 class CudaQueue:
-    def __init__(self, context: Context, stream: int | None, overlapping: bool) -> None:
+    def __init__(self, context: Context, stream: int | None, overlapping: Capacity | None) -> None:
         self._context = context
         self._stream = context.new_stream(self) if stream is None else cuda.CUstream(stream)
         self._overlapping = overlapping
@@ -29,16 +29,17 @@ class CudaQueue:
         # Arrays to fill once the stream is idle, each from the host's memory at an offset.
         self._reads: list[tuple[Array, Memory, int]] = []
         self._may_use_mapped = False
+        self._trailer: Trailer | None = None
 
     def write(self, memory: Memory, array: Array) -> None:
         if memory.host is not None:
             if self._may_use_mapped:
                 self.finish()
-            _view(memory, 0, array)[...] = array
+            memory.view(0, array)[...] = array
             return
         for start, piece in _pieces(array):
             offset = self._stage(piece.nbytes)
-            _view(self._staging, offset, piece)[...] = piece
+            self._staging.view(offset, piece)[...] = piece
             self._copy(self._staging.address + offset, memory.address + start, piece.nbytes)
 
     def read(self, memory: Memory, array: Array) -> None:
@@ -49,6 +50,11 @@ class CudaQueue:
             offset = self._stage(piece.nbytes)
             self._copy(memory.address + start, self._staging.address + offset, piece.nbytes)
             self._reads.append((piece, self._staging, offset))
+
+    def read_later(self, memory: Memory, array: Array) -> Callable[[], None]:
+        self._trailer = self._trailer or Trailer(self._context, self._stream)
+        self._trailer.wanted.append((memory, array))
+        return self._trailer.deliver
 
     def copy(self, source: Memory, destination: Memory, nbytes: int) -> None:
         self._may_use_mapped = True
@@ -69,11 +75,14 @@ class CudaQueue:
 
     def finish(self) -> None:
         reads, self._reads = self._reads, []
-        with self._context:
-            checked(cuda.cuStreamSynchronize(self._stream), "finish its work")
+        if self._trailer and self._trailer.wanted:
+            self._trailer.finish()
+        else:
+            with self._context:
+                checked(cuda.cuStreamSynchronize(self._stream), "finish its work")
         self._may_use_mapped, self._staged = False, 0
         for array, memory, offset in reads:
-            array[...] = _view(memory, offset, array)
+            array[...] = memory.view(offset, array)
 
     def _copy(self, source: int, destination: int, nbytes: int) -> None:
         with self._context:
@@ -88,11 +97,6 @@ class CudaQueue:
                 self._staging = mapped(self._context, min(2 * needed, _MOST_STAGED_BYTES))
         self._staged += nbytes
         return self._staged - nbytes
-
-
-def _view(memory: Memory, offset: int, like: Array) -> Array:
-    buffer: Any = memory.host
-    return np.ndarray(like.shape, like.dtype, buffer, offset)
 
 
 def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
