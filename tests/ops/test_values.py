@@ -53,6 +53,14 @@ def test_a_long_transform_is_right_for_a_prime_length_and_for_a_product(length):
     assert_close(y, np.fft.fft(x.view(np.complex64), axis=1).view(np.float32), 1e-5)
 
 
+def test_the_phase_of_a_negative_first_bin_is_pi_however_atan2_takes_zero():
+    x = normal(1, 60, 1) - 3
+    (y,) = run("STFT(x, 5, , 20)", fixed=[2], x=x)
+    expected = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x[..., 0], 20, 1)[:, ::5])
+    assert_close(y, np.stack([expected.real, expected.imag], -1), 1e-6)
+    assert np.all(y[:, :, 0, 1] > 0)
+
+
 def test_each_prefix_of_a_long_log_sum_is_stable():
     x = normal(150, 2) + np.linspace(-500, 500, 150, dtype=np.float32)[:, None]
     assert_close(run("LogCumSumExp(x)", opset=29, x=x), [np.logaddexp.accumulate(x)], 1e-6)

@@ -71,7 +71,21 @@ def short_time_transform(
     if window is not None:
         require_shape(window, [size], "the window")
         frames *= window.reshape((size, 1))
-    return dft(frames, axis=2, onesided=onesided)
+    spectra = dft(frames, axis=2, onesided=onesided)
+    return _off_the_cut(spectra) if parts == 1 and isinstance(size, int) and size.bit_count() > 1 else spectra
+
+
+def _off_the_cut(spectra: Tensor) -> Tensor:
+    """Turns the first bin, which is real, by one rounding error, so that a negative one has the phase pi.
+
+    That is its phase in PyTorch, but PyTorch's exporters write an atan2 that gives -pi for an imaginary part of exactly
+    0. Vocoders that take phases work in onnxruntime only since its transform is inexact, unless of a power of two.
+    """
+
+    def element(n: Dim, frame: Dim, k: Dim, part: Dim) -> Expr:
+        return within([-k, part - 1], spectra[n, frame, k, 0] * -(2.0**-24), spectra[n, frame, k, part])
+
+    return tabulate(spectra.dtype, spectra.shape, element) if spectra.dtype is DType.float32 else spectra
 
 
 def _fitted(x: Tensor, size: Dim) -> Tensor:
