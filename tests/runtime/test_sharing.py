@@ -166,3 +166,25 @@ def test_a_truncated_cache_goes_on_from_there_with_the_same_records(provider):
     assert opened.stats()["captures"] == captures
     with pytest.raises(InvalidArgument, match="only a growable"):
         ostinato.OrtValue.ortvalue_from_numpy(WHOLE).truncate(1)
+
+
+def test_an_array_is_updated_in_place_on_the_cpu(monkeypatch):
+    opened = session(build("g (float[N] past, float[N] x) => (float[N] present) { present = Add(past, x) }"))
+    memory, written, write = np.zeros(12, np.float32), [], Arena.write
+    monkeypatch.setattr(Arena, "write", lambda *arguments: written.append(arguments[2]) or write(*arguments))
+    state = ostinato.OrtValue.ortvalue_from_numpy(memory[1:9])
+    for _ in range(3):
+        binding = opened.io_binding()
+        binding.bind_ortvalue_input("past", state)
+        binding.bind_ortvalue_output("present", state)
+        binding.bind_cpu_input("x", np.ones(8, np.float32))
+        opened.run_with_iobinding(binding)
+    assert memory.tolist() == [0, *[3] * 8, 0, 0, 0] and binding.get_outputs() == [state]
+    assert opened.stats()["captures"] == 1 and not any(np.shares_memory(memory, each) for each in written)
+    binding.bind_cpu_input("past", np.full(8, 6, np.float32))
+    opened.run_with_iobinding(binding)
+    assert state.numpy().tolist() == [7] * 8
+    binding.bind_ortvalue_input("past", state)
+    binding.bind_ortvalue_output("present", other := ostinato.OrtValue.ortvalue_from_numpy(np.zeros(8, np.float32)))
+    opened.run_with_iobinding(binding)
+    assert (state.numpy().tolist(), other.numpy().tolist()) == ([7] * 8, [8] * 8)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ostinato._api.value import OrtValue, content, place_named, synchronize, tensor_at
 from ostinato._errors import InvalidArgument
@@ -20,12 +22,13 @@ if TYPE_CHECKING:
 
 
 class _Arrangement(NamedTuple):
-    """The tensors that are updated in place, and the names of the other inputs and outputs."""
+    """The tensors that are updated in place, the names of the other inputs and outputs, and the outputs' `arrays`."""
 
     runtime: Runtime
     sharing: Sharing | None
     inputs: list[str]
     outputs: list[str]
+    arrays: Mapping[int, str]
 
 
 class IOBinding:
@@ -110,11 +113,14 @@ class IOBinding:
             check_place(f"output {name!r}", place, self._session._runtime.place)
 
     def _rebind(self, bindings: dict[str, Any], name: str, value: Any) -> None:
-        """Only a new name, or a change of a device's tensor, can change what is updated in place."""
-        if name not in bindings or (
-            bindings[name] is not value and DeviceTensor in (type(bindings[name]), type(value))
-        ):
+        """Only a new name, or a change of a device's tensor or an output's array, changes what is updated in place."""
+        if name not in bindings:
             self._arrangement = None
+        elif self._arrangement and (old := bindings[name]) is not value:
+            kinds, arrays = (type(old), type(value)), self._arrangement.arrays
+            is_output = bindings is self._destinations and np.ndarray in kinds
+            if is_output or DeviceTensor in kinds or id(old) in arrays or id(value) in arrays:
+                self._arrangement = None
         bindings[name] = value
 
     def _arranged(self) -> tuple[dict[str, Any], dict[str, Destination], Sharing | None]:
@@ -122,7 +128,7 @@ class IOBinding:
         runtime = self._session._runtime
         if self._arrangement is None or self._arrangement.runtime is not runtime:
             self._arrangement = self._arrange(runtime)
-        _, sharing, inputs, outputs = self._arrangement
+        _, sharing, inputs, outputs, _ = self._arrangement
         return (
             {name: self._inputs[name] for name in inputs},
             {name: self._destinations[name] for name in outputs},
@@ -134,10 +140,21 @@ class IOBinding:
             raise InvalidArgument("the IOBinding has no output. Bind one with bind_output(name).")
         for name, destination in self._destinations.items():
             self._check_destination(name, destination)
-        sharing = runtime.loans.share(self._inputs, self._destinations)
+        arrays = {id(each): name for name, each in self._destinations.items() if type(each) is np.ndarray}
+        lent = self._lent(arrays, runtime.place) if runtime.place.kind == "cpu" else {}
+        sides = (self._inputs, self._destinations)
+        sharing = runtime.loans.share(*({name: lent.get(id(x), x) for name, x in side.items()} for side in sides))
         inputs = [name for name in self._inputs if not sharing or name not in sharing.tensors]
         outputs = [name for name in self._destinations if not sharing or name not in sharing.outputs]
-        return _Arrangement(runtime, sharing, inputs, outputs)
+        return _Arrangement(runtime, sharing, inputs, outputs, arrays)
+
+    def _lent(self, arrays: Mapping[int, str], place: Place) -> dict[int, DeviceTensor | None]:
+        """A tensor for each array that is both an input and an output, unless two of them overlap."""
+        both = {id(each): each for each in self._inputs.values() if id(each) in arrays}
+        spans = sorted(map(byte_bounds, both.values()))
+        if any(end > start for (_, end), (start, _) in pairwise(spans)):
+            return {}
+        return {key: self._outputs[arrays[key]]._for_kernels(place) for key in both}
 
     def _receive(self, results: Mapping[str, Any]) -> None:
         for name, result in results.items():

@@ -23,6 +23,7 @@ class OrtValue:
 
     def __init__(self, content: Any) -> None:
         self._content = content
+        self._lent: DeviceTensor | None = None
 
     @classmethod
     def ortvalue_from_numpy(
@@ -143,6 +144,15 @@ class OrtValue:
 
     def is_sparse_tensor(self) -> bool:
         return False
+
+    def _for_kernels(self, place: Place) -> DeviceTensor | None:
+        """Its array as a tensor that the CPU's kernels update in place. Their records last as long as this value."""
+        array = self._content
+        if not (array.size and array.flags.carray and array.dtype.isnative and array.dtype.kind not in "OSUT"):
+            return None
+        if self._lent is None or (self._lent.shape, self._lent.dtype) != (array.shape, array.dtype):
+            self._lent = DeviceTensor(place, place.device.upload(array), array.shape, array.dtype)
+        return self._lent
 
     @property
     def _tensor(self) -> Array | DeviceTensor:

@@ -38,9 +38,10 @@ def recognise_attention(value: Value) -> Value:
             query, first = _unscaled(_rebatched(product.left, outer, (*weights.shape[:-1], depth)))
             keys, second = _unscaled(_rebatched(product.right, outer, (*weights.shape[:-2], depth, weights.shape[-1])))
             score = substitute(logits, {load: Accumulator(DType.float32) * (first * second)})
-            for operands in [*map(_unwidened, (query, keys, value.right))], [query, keys, value.right]:
-                if _fit(*operands):
-                    return Attention(value.dtype, value.shape, *operands, score, drops_nan)
+            operands = query, keys, value.right
+            for query, keys, values in map(_unwidened, operands), operands:
+                if _fit(query, keys, values):
+                    return Attention(value.dtype, value.shape, query, keys, values, score, drops_nan)
     return value
 
 

@@ -88,9 +88,9 @@ class Nibbles:
         rows = np.pad(rows, [(0, -self.columns % self.width), (0, 0)]) if self.columns % self.width else rows
         return rows.reshape(-1, self.lanes, rows.shape[1]).transpose(0, 2, 1).reshape(-1)
 
-    def pack_codes(self, codes: Array) -> Array:
+    def pack_codes(self, table: Array) -> Array:
         """A word's even codes go to its low half and the odd ones to its high half, so that one mask takes a pair."""
-        words = np.array(self.pack_table(codes))
+        words = np.array(self.pack_table(table))
         for distance, middle in (4, 0x00F000F0), (8, 0x0000FF00):
             differences = (words ^ words >> distance) & middle
             words ^= differences | differences << distance
@@ -120,7 +120,7 @@ class Nibbles:
             code.ordered(Code.PREFETCH, code.address(codes, _AHEAD + line, 1), detail=1)
         code.ordered(Code.PREFETCH, code.address(scales, _AHEAD // 4, 1), detail=1)
         words = [read(kernel.codes, place(start + i, 8) + self.lane) for i in range(0, self.run_length, 8)]
-        return Run(words, of_block(kernel.scales), kernel.zeros and of_block(kernel.zeros))
+        return Run(words, of_block(kernel.scales), of_block(kernel.zeros) if kernel.zeros else None)
 
     def left(self, row: Dim, depth: Dim) -> Expr:
         rows, left = merged(self.kernel.rows, self.kernel.left)
