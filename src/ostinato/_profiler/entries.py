@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
-from ostinato._errors import EPFail
 from ostinato._plan.plan import Origin, Plan
 from ostinato._runtime.sizing import Sized
 
@@ -23,16 +21,12 @@ Reduction: TypeAlias = tuple[str, str]
 
 
 class Launched(NamedTuple):
-    """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges.
-
-    The stamps are there once `deliver`, if it is given, has been called.
-    """
+    """A segment's stamps: a start and an end for each launch. `kernels` numbers the launches that are no gauges."""
 
     plan: Plan
     sized: Sized
     stamps: Array
     kernels: tuple[int, ...] | None
-    deliver: Callable[[], None] | None = None
 
 
 class Reading(NamedTuple):
@@ -67,15 +61,6 @@ class RunEntry(Entry):
     called: list[Called] = field(default_factory=list)
     stamps: int = 0
 
-    def collect(self) -> None:
-        """Gets the stamps, and lets go of the device. If that was lost, so are they."""
-        launched, self.launched = self.launched, []
-        with suppress(EPFail):
-            for plan, sized, stamps, kernels, deliver in launched:
-                if deliver:
-                    deliver()
-                self.launched.append(Launched(plan, sized, stamps, kernels))
-
 
 @dataclass(slots=True, kw_only=True)
 class ScopeEntry(Entry):
@@ -87,7 +72,7 @@ def intervals(launches: Sequence[Launched]) -> tuple[Array, Array]:
 
     Under dependent launch a kernel starts early and waits, so it is taken to begin once those before it have ended.
     """
-    stamps = np.frombuffer(b"".join([launch.stamps.data for launch in launches]), np.int64).reshape(len(launches), -1)
+    stamps = np.concatenate([launch.stamps for launch in launches]).view(np.int64).reshape(len(launches), -1)
     ends = np.maximum.accumulate(stamps[:, 1::2], axis=1)
     begins = np.minimum(stamps[:, 0::2], ends)
     np.maximum(begins[:, 1:], ends[:, :-1], out=begins[:, 1:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +16,7 @@ from ostinato._dtypes import Array
 from ostinato._plan.plan import Origin, Plan
 from ostinato._profiler.entries import Entry, Launched, Path, Reading, Reduction, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.table import CAPTURED, costs_of
-from ostinato._runtime.sizing import Binding, Sized
+from ostinato._runtime.sizing import Binding
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,21 +125,23 @@ class Phase:
         if self.settings.is_trace:
             self.entries += entries
             return
-        batches: defaultdict[tuple[Path, Binding, object], list[Launched]] = defaultdict(list)
+        batches: defaultdict[tuple[Path, Binding, object, int], list[Launched]] = defaultdict(list)
         for entry in entries:
             path = self.settings.path(entry)
             if isinstance(entry, ScopeEntry):
                 self._measure(path, scope_measures(entry))
             elif isinstance(entry, RunEntry):
                 for launch in entry.launched:
-                    batches[path, launch.sized.binding, (launch.kernels, launch.stamps.size)].append(launch)
-                    self.homes[launch.sized.binding] = launch.plan, entry.device
+                    batch = batches[path, launch.sized.binding, launch.kernels, len(launch.stamps)]
+                    if not batch:
+                        self.homes[launch.sized.binding] = launch.plan, entry.device
+                    batch.append(launch)
                 if entry.readings:
                     self._measure((*path, "<metric>"), self.settings.measures(entry.readings))
                 for origin, start, end in entry.called:
                     outside = path[:-1] if entry.replayed else path
                     self.calls.setdefault((outside, origin), Times(1)).add(np.array([[end - start]]))
-        for (path, binding, _), launches in batches.items():
+        for (path, binding, *_), launches in batches.items():
             self._time(path, binding, launches)
 
     def _measure(self, path: Path, measures: Sequence[tuple[str, Measure]]) -> None:
@@ -151,9 +153,6 @@ class Phase:
         times = self.kernels.setdefault((path, binding), Times(len(binding.choices)))
         begins, ends = intervals(launches)
         times.add(ends - begins)
-        repeats: defaultdict[Sized, int] = defaultdict(int)
-        for launch in launches:
-            repeats[launch.sized] += 1
         costs = costs_of(binding)
-        for sized, count in repeats.items():
+        for sized, count in Counter([launch.sized for launch in launches]).items():
             times.costs = times.costs + count * costs.distinct(sized.values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ostinato._profiler.entries import Called, Launched, Reading, Reduction, Run
 from ostinato._profiler.gauges import Gauged, can_be_tapped, end_named, gauges_of
 from ostinato._profiler.phase import Phase
 from ostinato._profiler.profiles import Profile, registry, whereabouts
+from ostinato._profiler.ring import Delivery
 from ostinato._profiler.twin import Twin, make_twin
 from ostinato._runtime.rounds import Rounds
 from ostinato._runtime.route import Leg
@@ -29,6 +30,7 @@ class ProfiledRun(Run):
     _began: int
     _entry: RunEntry | None = None
     _reductions: tuple[Reduction, ...] = ()
+    _deliveries: Iterable[Delivery] = ()
 
     def __init__(self, runtime: Runtime, graph_id: int, control: Control | None, private: Profile | None) -> None:
         super().__init__(runtime, graph_id, control)
@@ -45,14 +47,16 @@ class ProfiledRun(Run):
         audience = self._audience = registry.begin(self, self._private)
         try:
             self._began = time.perf_counter_ns()
-            if wanted := [reduction for phase in audience for reduction in phase.settings.reductions]:
-                self._reductions = tuple(sorted(set(wanted)))
+            for phase in audience:
+                if wanted := phase.settings.reductions:
+                    self._reductions = tuple(sorted({*self._reductions, *wanted}))
+            if self._reductions:
                 self._kept = gauges_of(self._runtime).kept(self._reductions)
             outputs = super().execute(feeds, names, destinations, sharing)
             entry = self._entry or self._begin_entry()
             entry.end = time.perf_counter_ns()
-            registry.ring.add(entry, audience, entry.stamps)
-            for phase in audience if wanted else ():
+            registry.ring.add(entry, audience, entry.stamps, self._deliveries)
+            for phase in audience if self._reductions else ():
                 phase.settings.notice(self._start.route.tensors)
             return outputs
         finally:
@@ -78,9 +82,10 @@ class ProfiledRun(Run):
     def _launch(self, leg: Leg, sized: Sized) -> None:
         arena, binding = self._arena, sized.binding
         rig: tuple[Gauged, ...] = ()
+        key: tuple[object, ...] = "twin", binding, arena.loan
         if self._reductions:
             rig = gauges_of(self._runtime).rig(self._start.route.plan, leg, sized, self._reductions)
-        key = "twin", binding, arena.loan, *[(each.tap.reduction, each.tap.binding) for each in rig]
+            key += tuple([(each.tap.reduction, each.tap.binding) for each in rig])
         twin = arena.bound.get(key) or arena.bound.remember(key, make_twin(arena, sized, [each.tap for each in rig]))
         assert isinstance(twin, Twin)
         if twin in self._unread:
@@ -89,14 +94,15 @@ class ProfiledRun(Run):
             self._unread.clear()
         self._unread.append(twin)
         arena.set_sizes(twin.port, sized)
-        for gauged, (port, _) in zip(rig, twin.taps):
+        for gauged, (port, _) in zip(rig, twin.taps) if rig else ():
             arena.set_sizes(port, gauged.sized)
         arena.launch(twin, self._graph_id)
         entry = self._entry or self._begin_entry()
         if binding.choices:
-            stamps = np.empty(2 * len(twin.work.launches), np.uint64)
-            deliver = arena.read_later(twin.work.stamps, stamps)
-            entry.launched.append(Launched(self._start.route.plan, sized, stamps, twin.kernels, deliver))
+            stamps = np.zeros(2 * len(twin.work.launches), np.uint64)
+            if deliver := arena.read_later(twin.work.stamps, stamps):
+                self._deliveries = {*self._deliveries, deliver}
+            entry.launched.append(Launched(self._start.route.plan, sized, stamps, twin.kernels))
             entry.stamps += stamps.size
         for gauged, (_, result) in zip(rig, twin.taps):
             value = arena.read(result, np.empty(1, gauged.dtype.numpy))

@@ -53,16 +53,15 @@ def implement(kernel: Attention, name: str, chip: Chip) -> Implementation:
 
 def choose(kernel: Attention, chip: Chip, rows: int, keys: int) -> list[Tile]:
     dtype = kernel.key.buffer.dtype
-    budget = 8192 if dtype is DType.float32 and not chip.tf32 else chip.shared_bytes // 3
-    most = min(
-        max(power_of_two(budget // (dtype.itemsize * (block_of(kernel.depth) + block_of(kernel.width))) + 1) // 2, 16),
-        128,
-    )
+    budget = 8192 if dtype is DType.float32 and not chip.tf32 else 32768
+    row_bytes = power_of_two(dtype.itemsize * (block_of(kernel.depth) + block_of(kernel.width)))
+    most = min(max(budget // row_bytes, 16), 128)
     block = max(power_of_two(keys), 16)
-    few = [(16, 2)] * (keys <= 32) + [(32, 4), (16, 4), (16, 2), (16, 1), (64, 4)]
+    few = [(16, 2)] * (keys <= 32) + [(16, 4), (32, 4), (16, 2), (16, 1), (64, 4)]
     shapes = few if rows <= 4096 else [(64, 4), (128, 4), (128, 8)]
     first = (block, True) if block <= most else (min(most, 64), False)
-    second = (block, True) if most < block <= 2 * most else (min(most, block // 2), False)
+    could_be_whole = most < block <= 2 * most and chip.shared_bytes > 4 * budget
+    second = (block, True) if could_be_whole else (min(most, block // 2), False)
     return [
         Tile(queries, max(size, 16), warps, whole)
         for size, whole in (first, second)

@@ -24,7 +24,7 @@ from ostinato._ir.dim import (
     total,
 )
 from ostinato._ir.index import volume
-from ostinato._ir.kernel import Kernel
+from ostinato._ir.kernel import Kernel, Size
 from ostinato._ir.term import find
 from ostinato._plan.plan import Variant
 
@@ -77,7 +77,9 @@ def variants(
 def _largest_index(kernel: Kernel) -> Dim:
     """A bound on every integer that the kernel's index arithmetic makes."""
     groups = [group for group in kernel.fields if isinstance(group, tuple) and group and isinstance(group[0], Axis)]
-    dims = [*find(kernel, Symbolic), *(buffer.size for buffer in kernel.buffers), *map(volume, groups)]
+    # An entry of the table fits by itself. Counting a loop's counter would give each class of it a record.
+    computed = (dim for dim in find(kernel, Symbolic) if not isinstance(dim, Size))
+    dims = [*computed, *(buffer.size for buffer in kernel.buffers), *map(volume, groups)]
     greatest: dict[Monomial, int] = {}
     for dim in dims:
         for factors, coefficient in terms(_magnitude(dim)):
