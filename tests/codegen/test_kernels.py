@@ -26,7 +26,7 @@ def test_a_kernel_agrees_with_the_oracle(device, name):
 @pytest.mark.parametrize("dtype", OPERATOR_TYPES, ids=str)
 def test_every_operator_at_awkward_values(device, dtype):
     is_webgpu = device.description.target.device == "webgpu"
-    for kernel in operator_groups(dtype) if is_webgpu else [kernels.operators(dtype)]:
+    for kernel in operator_groups(dtype, device.description.emulated) if is_webgpu else [kernels.operators(dtype)]:
         check_operators(device, kernel)
 
 

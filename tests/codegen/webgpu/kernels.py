@@ -17,10 +17,14 @@ NARROW = [DType.bool, DType.int8, DType.uint8, DType.int16, DType.uint16, HALF, 
 COMPUTED = [dtype for dtype in kernels.OPERATOR_TYPES if dtype is not DType.float64]
 
 
-def operator_groups(dtype):
-    """The stores of `kernels.operators`, a few to a kernel, less those that need float64."""
+def operator_groups(dtype, subnormals=True):
+    """The stores of `kernels.operators`, a few to a kernel, less those that need float64.
+
+    WGSL lets a GPU take a subnormal number for 0, so the sum with one can be left out.
+    """
     whole = kernels.operators(dtype)
     stores = [store for store in whole.stores if all(each.dtype is not DType.float64 for each in find(store, Expr))]
+    stores = [store for store in stores if subnormals or scalar(1e-40, FLOAT) not in find(store, Expr)]
     for start in range(0, len(stores), 5):
         group = stores[start : start + 5]
         # Each group reads both operands, so that they stay its first two buffers.

@@ -21,11 +21,11 @@ SHARED = ["depthwise", "merged_products", "normalisation", "long_normalisation",
 SHARED += ["first_convolution", "byte_product", "free_product", "large_product"]
 SHARED += ["block_product", "half_block_product"]
 TILINGS = [
-    Tiling(1, 1, 1, 2, 32, steps=2),
+    Tiling(1, 1, 1, 2, 32),
     Tiling(8, 1, 2, 8, 2),
-    Tiling(2, 1, 4, 2, 8, splits=4, steps=3),
-    Tiling(2, 1, 8, 8, 1, steps=3, staged=1),
-    Tiling(4, 2, 8, 4, 2, splits=2, steps=2, staged=1),
+    Tiling(2, 1, 4, 2, 8, splits=4),
+    Tiling(2, 1, 8, 8, 1, staged=3),
+    Tiling(4, 2, 8, 4, 2, splits=2, staged=2),
 ]
 
 

@@ -18,10 +18,6 @@ from ostinato._ir.kernel import Attention, BlockProduct, Buffer, Contraction, Ke
 from ostinato._ir.scalar import Expr
 from ostinato._ir.term import walk
 from ostinato._plan.plan import Target
-from ostinato._plan.webgpu import SOFTWARE
-
-# Drivers seldom overlap a loop's turns, so each turn waits for memory once. A processor only gets more to compile.
-_READS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -41,8 +37,7 @@ class WebGpuGenerator:
                 "Convert the model to float32, or use CPUExecutionProvider."
             )
         if isinstance(kernel, Attention):
-            reach = 1 if self.target.architecture == SOFTWARE else _READS_IN_FLIGHT
-            attention = FusedAttention(kernel, self._scratch_position(kernel), self._has_subgroups, reach)
+            attention = FusedAttention(kernel, self._scratch_position(kernel), self._has_subgroups)
             return replace(self._in_stages(attention, name), main=0)
         if not isinstance(kernel, Contraction | BlockProduct):
             return self._with_gathers(kernel, name)

@@ -9,7 +9,6 @@ second stage merges their sums.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +19,7 @@ from ostinato._codegen.webgpu.quads import LANES, local, point
 from ostinato._codegen.webgpu.shader import Draft, Limits, entry_point
 from ostinato._codegen.webgpu.teams import Team
 from ostinato._dtypes import DType
-from ostinato._ir.dim import Axis, Dim, bounds, ceil_divide, less_than, minimum, product
+from ostinato._ir.dim import MAX_SIZE, Axis, Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._ir.index import ravel, unravel, volume
 from ostinato._ir.kernel import Attention, Buffer, Read
 from ostinato._ir.scalar import Accumulator, masked
@@ -30,6 +29,8 @@ _THREADS = 128
 # The keys are split if they are more than so many, and the queries of all heads no more.
 _SHORT_CACHE, _FEW_ROWS = 2 * _THREADS, 256
 _MOST_SPLITS = 32
+# Each with the most queries that it suits. More to a workgroup share their reads, and fewer make more workgroups.
+_QUERIES_A_GROUP = (1, 1), (4, 128), (8, MAX_SIZE)
 # The peak starts at the lowest finite float, so that a logit of -inf has weight 0 and not NaN.
 _LOWEST = "from_bits(0xff7fffffu)"
 _WEIGH = """fn weigh(x: vec4<f32>) -> vec4<f32> {
@@ -42,11 +43,10 @@ class FusedAttention:
     """A kernel's stages and buffers. Two stages need scratch memory, as buffer number `position`.
 
     For each split and query, that has the quads of the weighted values, and then one with the peak and the total.
-    A thread makes up to `reach` reads before it uses any.
     """
 
-    def __init__(self, kernel: Attention, position: int | None, has_subgroups: bool, reach: int) -> None:
-        self.kernel, self.reach, self.team = kernel, reach, Team(_THREADS, _THREADS, 1, has_subgroups)
+    def __init__(self, kernel: Attention, position: int | None, has_subgroups: bool) -> None:
+        self.kernel, self.team = kernel, Team(_THREADS, _THREADS, 1, has_subgroups)
         self.batch, self.queries, self.keys = volume(kernel.batch), kernel.queries.extent, kernel.keys.extent
         self.quads = -(-bounds(kernel.width.extent)[1] // 4)
         self.rows, self.splits = self.batch * self.queries, minimum(ceil_divide(self.keys, _THREADS), _MOST_SPLITS)
@@ -71,15 +71,18 @@ class FusedAttention:
         """The queries to a workgroup, whether the keys are split, and the sizes that this suits."""
         fewest, most = bounds(self.queries)
         has_cache = self.queries != self.keys
-        counts: list[tuple[int, Limits]] = [(1 if most <= 1 else 4 if most <= 64 else 8, ())]
-        if has_cache and fewest <= 1 < most:
-            counts.insert(0, (1, ((self.queries, 1),)))
-        for count, limits in counts:
-            if may_split and has_cache and bounds(self.keys)[1] > _SHORT_CACHE and bounds(self.rows)[0] <= _FEW_ROWS:
+        is_long = has_cache and bounds(self.keys)[1] > _SHORT_CACHE and bounds(self.rows)[0] <= _FEW_ROWS
+        for count, suited in _QUERIES_A_GROUP:
+            if fewest > suited or (count == 1 < most and not has_cache):
+                continue
+            limits: Limits = ((self.queries, suited),) if suited < min(most, MAX_SIZE) else ()
+            if may_split and is_long and count <= 4:
                 if bounds(self.keys)[0] <= _SHORT_CACHE:
                     yield count, False, (*limits, (self.keys, _SHORT_CACHE))
                 yield count, True, (*limits, (self.rows, _FEW_ROWS))
             yield count, False, limits
+            if not limits:
+                return
 
     def _attend(self, count: int, is_split: bool) -> Draft:
         main = _Main(self, count, is_split)
@@ -146,7 +149,7 @@ class FusedAttention:
         return code.text
 
     def _merge(self) -> Draft:
-        code, shape = Printer(), (self.batch, self.queries, self.quads)
+        code, read, shape = Printer(), f"read{self.scratch[0].position}x4", (self.batch, self.queries, self.quads)
         groups = ceil_divide(product(shape), _THREADS)
         with entry_point(code, _THREADS, groups):
             code.line(f"let item = {_THREADS} * group + thread;")
@@ -156,26 +159,16 @@ class FusedAttention:
             code.line(f"var peak = {_LOWEST};")
             code.line("var weighted = vec4<f32>();")
             code.line("var total = 0.0;")
-            with code.loop("first", self.splits, step=self.reach) as first:
-                self._merge_some(code, [first + step for step in range(self.reach)], quad)
+            with code.loop("split", self.splits) as split:
+                code.line(f"let own = {read}({self._partial(code, split, self.quads)});")
+                code.line(f"let part = {read}({self._partial(code, split, quad)});")
+                code.line("let highest = max(peak, own.x);")
+                code.line("let decay = vec2(softmax_weight(peak - highest), softmax_weight(own.x - highest));")
+                code.line("weighted = decay.x * weighted + decay.y * part;")
+                code.line("total = decay.x * total + decay.y * own.y;")
+                code.line("peak = highest;")
             code.line("finish(0, batch, query, quad, weighted, peak, total);")
         return Draft.of(code, groups, [self._finish])
-
-    def _merge_some(self, code: Printer, splits: list[Dim], quad: Dim) -> None:
-        """Past the last split, it reads that one again and leaves it out."""
-
-        def read(split: Dim, quad: Dim) -> str:
-            place = self._partial(code, minimum(split, self.splits - 1), quad)
-            return code.let(f"read{self.scratch[0].position}x4({place})")
-
-        parts = [(read(split, self.quads), read(split, quad)) for split in splits]
-        for split, (own, weighted) in zip(splits, parts):
-            highest = code.let(f"max(peak, {own}.x)", "highest")
-            old, new = (code.let(f"softmax_weight({peak} - {highest})", "decay") for peak in ("peak", f"{own}.x"))
-            with code.only_if((less_than(split, self.splits),)):
-                code.line(f"weighted = {old} * weighted + {new} * {weighted};")
-                code.line(f"total = {old} * total + {new} * {own}.y;")
-                code.line(f"peak = {highest};")
 
 
 class _Main:
@@ -187,7 +180,7 @@ class _Main:
     def __init__(self, whole: FusedAttention, count: int, is_split: bool) -> None:
         self.whole, self.team, self.code = whole, whole.team, Printer()
         self.vectors = [range(count)[first : first + 4] for first in range(0, count, 4)]
-        self.slices = 1 << (_THREADS // max(whole.quads, 1)).bit_length() - 1
+        self.slices = _THREADS // max(whole.quads, 1)
         self.depth = -(-bounds(whole.kernel.depth.extent)[1] // 4)
         grid = whole.splits if is_split else 1, whole.batch, ceil_divide(whole.queries, count)
         self.groups, code = product(grid), self.code
@@ -225,11 +218,10 @@ class _Main:
         code.line("let key = start + min(thread, count - 1);")
         for query in range(count):
             code.line(f"var product{query} = vec4<f32>();")
-        with code.unrolled("turn", self.depth, self.whole.reach) as quads:
-            parts = [code.let(f"read_key(batch, key, {code.index(quad)})", "part") for quad in quads]
-            for (quad, part), query in itertools.product(zip(quads, parts), range(count)):
-                own = f"shelf[{code.index(self.depth * query + quad)}]"
-                code.line(f"product{query} = fma({own}, {part}, product{query});")
+        with code.loop("depth", self.depth):
+            code.line("let part = read_key(batch, key, depth);")
+            for query in range(count):
+                code.line(f"product{query} = fma(shelf[{self.depth * query} + depth], part, product{query});")
         for vector, queries in enumerate(self.vectors):
             scores = (code.let(f"score(batch, query{query}, key, dot(product{query}, vec4(1.0)))") for query in queries)
             logits = code.let(f"vec4({', '.join(scores)})", "logits")
@@ -243,17 +235,16 @@ class _Main:
                 code.line(f"weighted{query} *= {decay}.{lane};")
 
     def _add_values(self) -> None:
+        """The loop has a fixed length, so that the driver can unroll it and overlap its reads."""
         code = self.code
-        with code.unrolled("turn", _THREADS // self.slices, self.whole.reach) as steps:
-            places = [code.let(f"{code.index(self.slices * step)} + slice", "place") for step in steps]
-            sources = [code.let(f"min({place}, count - 1)", "source") for place in places]
-            values = [code.let(f"read_value(batch, start + {source}, quad)", "value") for source in sources]
-            for place, source, value in zip(places, sources, values):
-                part = code.let(f"select(vec4(0.0), {value}, {place} < count)", "part")
-                for vector, queries in enumerate(self.vectors):
-                    weight = code.let(f"weights[{vector * _THREADS} + {source}]", "weight")
-                    for query, lane in zip(queries, LANES):
-                        code.line(f"weighted{query} = fma(vec4({weight}.{lane}), {part}, weighted{query});")
+        with code.loop("turn", -(-_THREADS // self.slices)):
+            code.line(f"let place = {self.slices} * turn + slice;")
+            code.line("let source = min(place, count - 1);")
+            code.line("let part = select(vec4(0.0), read_value(batch, start + source, quad), place < count);")
+            for vector, queries in enumerate(self.vectors):
+                weight = code.let(f"weights[{vector * _THREADS} + source]", "weight")
+                for query, lane in zip(queries, LANES):
+                    code.line(f"weighted{query} = fma(vec4({weight}.{lane}), part, weighted{query});")
 
     def _merge_slices(self, vector: int, queries: range, remaining: Dim) -> None:
         """Adds up the slices for a vector's queries, and stores. `remaining` counts those from the tile's first on."""
@@ -265,9 +256,8 @@ class _Main:
         with code.loop("output", len(queries) * quads, local(_THREADS, "thread"), _THREADS):
             code.line(f"let lane = output / {quads};")
             code.line("var merged = vec4<f32>();")
-            code.line(f"let first = {_THREADS} * lane + output % {quads};")
-            with code.unrolled("turn", self.slices, self.whole.reach) as parts:
-                code.line(f"merged += {' + '.join(f'shelf[first + {code.index(quads * part)}]' for part in parts)};")
+            with code.loop("part", self.slices):
+                code.line(f"merged += shelf[{_THREADS} * lane + {quads} * part + output % {quads}];")
             with code.block(f"if ({first} + lane < {code.index(remaining)})"):
                 sums = f"merged, peak{vector}[lane], {totals}[lane]"
                 code.line(f"finish(split, batch, query{first} + lane, output % {quads}, {sums});")

@@ -19,7 +19,7 @@ from ostinato._ir.scalar import Accumulator
 from ostinato._ir.term import substitute
 
 # Where the number of rows varies, a tiling is chosen for each of these. The last serves any number.
-_ROW_COUNTS = 4, 32, 256, 4096
+_ROW_COUNTS = 1, 4, 32, 256, 4096
 # What other sizes that vary are taken to be.
 _USUAL_BATCH, _USUAL_SIZE = 8, 256
 

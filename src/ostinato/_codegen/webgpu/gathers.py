@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from ostinato._ir.dim import bounds, less_than
 from ostinato._ir.index import extents, loops, ravel, volume
 from ostinato._ir.kernel import Buffer, Kernel, Pointwise, Read, Store
-from ostinato._ir.scalar import Expr
 from ostinato._ir.term import find, substitute
 from ostinato._plan.webgpu import PIECE_BYTES
 
@@ -26,7 +25,7 @@ class Gathered:
 def gathered(kernel: Kernel, table: Buffer, first_position: int) -> Gathered:
     per_piece = PIECE_BYTES // table.dtype.itemsize
     pieces = range(-(-bounds(table.size)[1] // per_piece))
-    stages, replacements = [], dict[Read, Expr]()
+    stages, replacements = [], dict[Read, Read]()
     for read in (read for read in find(kernel, Read) if read.buffer is table):
         axes = loops([read.offset, *read.mask])
         scratch = Buffer(first_position + len(replacements), table.dtype, volume(axes), False)

@@ -76,13 +76,6 @@ class Printer:
             self._repeats = outer
 
     @contextmanager
-    def unrolled(self, name: str, count: int, most: int) -> Iterator[list[Dim]]:
-        """A loop that takes up to `most` of its `count` steps a turn, and yields them."""
-        length = max(each for each in range(1, most + 1) if count % each == 0)
-        with self.loop(name, count // length) as turn:
-            yield [length * turn + step for step in range(length)]
-
-    @contextmanager
     def loops(self, axes: Axes) -> Iterator[dict[Term, object]]:
         with ExitStack() as stack:
             yield {axis: stack.enter_context(self.loop(self.fresh("k"), axis.extent)) for axis in axes}

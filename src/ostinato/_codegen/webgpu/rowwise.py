@@ -114,7 +114,7 @@ class _Main:
             self.row = code.declare("row", minimum(wanted, whole.rows - 1), whole.rows)
             self.known |= point(whole.kernel.rows, self.row)
             for folds in whole.passes[: self.stage]:
-                self.known |= self._fold(folds) if self.stage is None else self._gather(folds)
+                self.known.update((self._fold(folds) if self.stage is None else self._gather(folds)).items())
             self._finish(less_than(wanted, whole.rows))
         return Draft.of(code, groups, self.functions.values())
 

@@ -14,7 +14,6 @@ from ostinato._codegen.webgpu.shader import entry_point
 from ostinato._codegen.webgpu.tiling import WORKGROUP_VECTORS, Tiling
 from ostinato._ir.dim import Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._ir.index import unravel
-from ostinato._ir.scalar import Mask, undecided
 
 _SLICES_A_TURN = 16
 
@@ -83,49 +82,39 @@ class Tile:
         self.code.declare(f"quad{number}", minimum(self.start + quad, self.problem.quads - 1), self.problem.quads)
         return f"{function}(batch, {{}}, quad{number})"
 
-    def _multiply(self, lefts: list[str], rights: list[list[str]], mask: Mask = ()) -> None:
-        """Adds one quad of the depth, where the mask holds. `rights` has its four steps for each quad of columns."""
+    def _multiply(self, lefts: list[str], rights: list[list[str]]) -> None:
+        """Adds one quad of the depth. `rights` has its four steps for each quad of the columns."""
         code = self.code
         lefts = [code.let(left, "a") for left in lefts]
         blocks = [code.let(f"array({', '.join(steps)})", "b") for steps in rights]
         for row, quad in self.block:
-            sums = f"sums{row}_{quad}"
-            added = f"multiply_add({lefts[row]}, {blocks[quad]}, {sums})"
-            code.line(f"{sums} = {f'select({sums}, {added}, {code.condition(mask)})' if mask else added};")
+            code.line(f"sums{row}_{quad} = multiply_add({lefts[row]}, {blocks[quad]}, sums{row}_{quad});")
 
     def _sum_directly(self) -> None:
-        """A driver does not overlap the turns of a loop, so a turn makes all its reads first."""
         code, tiling, grain = self.code, self.tiling, self.problem.grain
         lefts = [self._left(row, tiling.down * row + self.down) for row in range(tiling.rows)]
         rights = [self._right("right_run", quad, tiling.across * quad + self.across) for quad in range(tiling.quads)]
         spacing, first = tiling.slices * tiling.splits, tiling.slices * self.split + self.slice
-        runs, span = self.problem.depth // grain, spacing * tiling.steps
+        runs = self.problem.depth // grain
 
-        def read(run: Dim) -> tuple[list[list[str]], list[str]]:
-            quads = (code.index(grain * run + part) for part in range(grain))
-            own = [[code.let(left.format(quad), "a") for left in lefts] for quad in quads]
-            return own, [code.let(right.format(code.index(run)), "run") for right in rights]
+        def add(run: Dim) -> None:
+            weights = [code.let(right.format(code.index(run)), "run") for right in rights]
+            for part in range(grain):
+                steps = [[f"{each}[{4 * part + step}]" for step in range(4)] for each in weights]
+                self._multiply([left.format(code.index(grain * run + part)) for left in lefts], steps)
 
-        def add(masks: dict[Dim, Mask]) -> None:
-            reads = [read(minimum(run, runs - 1) if mask else run) for run, mask in masks.items()]
-            for (own, weights), mask in zip(reads, masks.values()):
-                for part in range(grain):
-                    steps = [[f"{run}[{4 * part + step}]" for step in range(4)] for run in weights]
-                    self._multiply(own[part], steps, mask)
-
-        if runs // span != 0:
-            with code.loop("turn", runs // span) as turn:
-                add({span * turn + start + first: () for start in range(0, span, spacing)})
-        if (rest := runs % span) != 0:
-            with code.only_if((rest - 1,)):
-                places = [start + first for start in range(0, min(bounds(rest)[1], span), spacing)]
-                masks = [undecided([less_than(place, rest)]) for place in places]
-                add({runs - rest + place: mask for place, mask in zip(places, masks) if mask is not None})
+        # A driver unrolls a loop only if all its threads take the same turns.
+        if runs // spacing != 0:
+            with code.loop("turn", runs // spacing) as turn:
+                add(spacing * turn + first)
+        if runs % spacing != 0:
+            with code.only_if((less_than(first, runs % spacing),)):
+                add(runs - runs % spacing + first)
 
     def _sum_staged(self) -> None:
         """While one span of the depth is summed from the workgroup's memory, the next is on its way into registers."""
         code, tiling = self.code, self.tiling
-        span, moves = tiling.steps * tiling.slices, list(self._moves())
+        span, moves = tiling.staged * tiling.slices, list(self._moves())
         turns = ceil_divide(self.problem.depth, span * tiling.splits)
         for move in moves:
             code.line(f"var {move.name} = {self.problem.vector}();")
@@ -137,7 +126,7 @@ class Tile:
             code.line("workgroupBarrier();")
             with code.only_if((less_than(turn + 1, turns),)):
                 self._fetch(moves, turn + 1)
-            for own in range(tiling.steps):
+            for own in range(tiling.staged):
                 self._multiply_staged(tiling.slices * own + self.slice)
             code.line("workgroupBarrier();")
 
@@ -145,10 +134,10 @@ class Tile:
         return depth * (self.tiling.height + 1) + row
 
     def _right_place(self, step: Dim, quad: Dim) -> Dim:
-        return self._left_place(self.tiling.steps * self.tiling.slices, 0) + step * self.tiling.width + quad
+        return self._left_place(self.tiling.staged * self.tiling.slices, 0) + step * self.tiling.width + quad
 
     def _moves(self) -> Iterator[_Move]:
-        tiling, span = self.tiling, self.tiling.steps * self.tiling.slices
+        tiling, span = self.tiling, self.tiling.staged * self.tiling.slices
 
         def shares(count: int) -> list[Dim]:
             return [minimum(first + self.thread, count - 1) for first in range(0, count, tiling.threads)]
@@ -161,7 +150,7 @@ class Tile:
             yield _Move(f"right{number}", self._right("right", number, quad), 4, step, self._right_place(step, quad))
 
     def _fetch(self, moves: list[_Move], turn: Dim) -> None:
-        code, tiling, span = self.code, self.tiling, self.tiling.steps * self.tiling.slices
+        code, tiling, span = self.code, self.tiling, self.tiling.staged * self.tiling.slices
         for move in moves:
             depth = move.per_quad * span * (turn * tiling.splits + self.split) + move.depth
             read, end = move.read.format(code.index(depth)), move.per_quad * self.problem.depth
@@ -207,8 +196,10 @@ class Tile:
             with code.only_if((output, less_than(output, count * team))):
                 number = code.declare(code.fresh("number"), output // team, count)
                 first = number * self.tiling.threads + output % team
-                with code.unrolled("turn", self.tiling.slices, _SLICES_A_TURN) as parts:
-                    code.line(f"{name} += {' + '.join(f'tile[{code.index(first + team * part)}]' for part in parts)};")
+                length = min(self.tiling.slices, _SLICES_A_TURN)
+                with code.loop("turn", self.tiling.slices // length) as turn:
+                    places = (first + team * (length * turn + part) for part in range(length))
+                    code.line(f"{name} += {' + '.join(f'tile[{code.index(place)}]' for place in places)};")
 
     def _finish(self, sums: str, row: Dim, quad: Dim, down: Dim, across: Dim) -> None:
         place = self.top + self.tiling.down * row + down, self.start + self.tiling.across * quad + across
