@@ -43,10 +43,11 @@ def suitable(variants, n):
     return next(each for each in variants if all(evaluate(dim, {"n": n}) <= most for dim, most in each.limits))
 
 
-def execute(device, kernel, arrays, n=0):
+def execute(device, kernel, arrays, n=0, pick=suitable):
     """The written arrays after a run that was bound for a greater n, and the fault word."""
     target, queue, top = device.description.target, device.queue(), n + n // 4 + 1
     implementation = implemented(kernel, target)
+    is_interpreted = target.device == "cuda" and device.description.emulated
 
     def holding(array):
         memory = device.allocate(array.nbytes, Slot("scratch"))
@@ -58,12 +59,14 @@ def execute(device, kernel, arrays, n=0):
     memories = [device.upload(array) if buffer.constant else holding(array) for buffer, array in zip(arrays, packed)]
     memories += [device.allocate(evaluate(each.bytes, {"n": top}), Slot("scratch")) for each in implementation.scratch]
     launches, fault = [], np.zeros(1, np.int32)
-    for variant in (suitable(stage, top) for stage in implementation.stages):
-        (loaded,) = device.load([variant.program], [binary(variant.program, target)])
+    for variant in (pick(stage, top) for stage in implementation.stages):
+        (loaded,) = device.load([variant.program], [b"" if is_interpreted else binary(variant.program, target)])
         if all(grid := tuple(evaluate(size, {"n": top}) for size in variant.grid)):
             launches.append(Launch(loaded, grid, tuple(memories), tuple(range(len(launches)))))
     work = Work(launches, holding(np.int32([n])), holding(fault))
-    queue.launch(work)
+    # Memory that must be left as zeros is used twice.
+    for _ in range(1 + any(each.zeroed for each in implementation.scratch)):
+        queue.launch(work)
     results = {buffer: np.empty_like(arrays[buffer]) for buffer in kernel.buffers if buffer in kernel.written}
     for buffer, array in results.items():
         if array.size:
@@ -73,22 +76,22 @@ def execute(device, kernel, arrays, n=0):
     return results, int(fault[0])
 
 
-def compare(device, kernel, n=0, inputs=()):
+def compare(device, kernel, n=0, inputs=(), pick=suitable):
     """What the device and the oracle store, in pairs. Outputs start as noise, which a masked store must leave."""
     arrays = random_arrays(kernel, n) | dict(zip(kernel.buffers, inputs))
-    got, fault = execute(device, kernel, arrays, n)
+    got, fault = execute(device, kernel, arrays, n, pick)
     assert fault == oracle.run(kernel, arrays, {"n": n})
     return [(got[buffer], arrays[buffer]) for buffer in got]
 
 
-def check(device, kernel, n=0, tolerance=0):
-    for got, expected in compare(device, kernel, n):
+def check(device, kernel, n=0, tolerance=0, pick=suitable):
+    for got, expected in compare(device, kernel, n, pick=pick):
         assert_close(got, expected, tolerance or _TOLERANCES.get(DType.of(got), 0))
 
 
-def check_operators(device, kernel):
+def check_operators(device, kernel, tiny=1e-30):
     """Runs `kernels.operators` on awkward values. Only the transcendental functions may differ, in their last bits."""
-    floats = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 3, 6, 1e-30, 1e-3, 70000, -20, np.inf, -np.inf, np.nan]
+    floats = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 3, 6, tiny, 1e-3, 70000, -20, np.inf, -np.inf, np.nan]
     integers = [0, 1, -1, 2, -2, 3, 7, -7, 31, 32, 33, 65, 1000, 2**31 - 1, -(2**31), -(2**63)]
     dtype = kernel.buffers[0].dtype
     values = np.array(floats if dtype.is_float else integers).astype(dtype.numpy)

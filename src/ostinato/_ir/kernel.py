@@ -1,6 +1,6 @@
 """Kernels: loop nests over flat buffers. This is all that a code generator sees.
 
-There are six forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
+There are seven forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
 extent may be 0 at run time. An offset counts elements and is in range wherever the axes are and its mask holds.
 Offsets are mostly affine in the axes, but may hold any atom. No buffer that is stored to overlaps another, and only a
 `Serial` kernel reads one that it stores to.

@@ -1,194 +1,20 @@
-"""Kernels of every form, built by hand. `n` is a size that only the table knows."""
+"""The shared kernels, and some more that reach CUDA's own ways with a few rows or queries."""
 
 from ostinato._dtypes import DType
-from ostinato._ir.arithmetic import erf, exp, greater, sqrt, where
-from ostinato._ir.dim import Axis, Symbol, less_than, minimum
-from ostinato._ir.index import extents, ravel, volume
-from ostinato._ir.kernel import Attention, Buffer, Contraction, Fold, Pointwise, Read, Rowwise, Serial, Size, Store
-from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, scalar, within
 from ostinato._ir.term import substitute
-from tests.codegen.kernels import block_product
+from tests.codegen import kernels
+from tests.codegen.kernels import HALF, attention, block_product, n, product
 
-n = Size(0, Symbol("n"))
-FLOAT, HALF = DType.float32, DType.float16
-
-_ORDERED = [Op.MIN, Op.MAX, Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.NOT_EQUAL]
-_ARITHMETIC = [*_ORDERED, Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE, Op.REMAINDER, Op.NEGATE, Op.ABS]
-_LOGIC = [Op.AND, Op.OR, Op.XOR, Op.NOT]
-_FUNCTIONS = [Op.SQRT, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.FLOOR, Op.CEIL, Op.ROUND]
-_ROUNDINGS = [Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16]
-_UNARY = {*_FUNCTIONS, *_ROUNDINGS, Op.NEGATE, Op.ABS, Op.NOT}
-
-
-class Buffers:
-    """Numbers a kernel's buffers as they are made."""
-
-    def __init__(self):
-        self.count = 0
-
-    def new(self, dtype, size, constant=False):
-        self.count += 1
-        return Buffer(self.count - 1, dtype, size, constant)
-
-    def dense(self, dtype, *axes, constant=False):
-        return read(self.new(dtype, volume(axes), constant), ravel(axes, extents(axes)))
-
-    def store(self, value, *axes, dtype=None, mask=()):
-        return Store(self.new(dtype or value.dtype, volume(axes)), ravel(axes, extents(axes)), value, mask)
-
-
-def read(buffer, offset, mask=()):
-    return Read.simplified(buffer.dtype.compute, mask, buffer, offset)
-
-
-def operators(dtype):
-    """Every operator of a type, on every pair of elements."""
-    make, i, j = Buffers(), Axis(16, "i"), Axis(16, "j")
-    a, b = make.dense(dtype, i), make.dense(dtype, j)
-    if dtype.is_float:
-        ops = [*_ARITHMETIC, *_FUNCTIONS, Op.POWER, *_ROUNDINGS * (dtype is FLOAT)]
-    else:
-        ops = [*_ORDERED, *_LOGIC] if dtype is DType.bool else [*_ARITHMETIC, *_LOGIC, Op.SHIFT_LEFT, Op.SHIFT_RIGHT]
-    values = [Expr.apply(op, a) if op in _UNARY else Expr.apply(op, a, b) for op in ops]
-    values += [where(a < b, a, 1), a.astype(DType.bool) ^ (b < 1), a.astype(DType.float64) + 0.1]
-    if dtype is FLOAT:
-        values += [a.bitcast(DType.uint32), a * -0.0, a + 1e-40, greater(a, -float("inf")), scalar(2.5, FLOAT)]
-    return Pointwise(tuple(make.store(value, i, j) for value in values), (i, j))
-
-
-def storage():
-    """Loads and stores of every narrow type."""
-    make, i = Buffers(), Axis(n, "i")
-    narrow = [HALF, DType.bfloat16, DType.int8, DType.uint8, DType.int16, DType.uint16]
-    loaded = [make.dense(dtype, i) for dtype in narrow]
-    stores = [make.store(x * 3 + 1, i, dtype=x.buffer.dtype) for x in loaded] + [make.store(x, i) for x in loaded]
-    return Pointwise(tuple(stores), (i,))
-
-
-def indexing():
-    """A transpose, a padding, and offsets that are not affine."""
-    make, i, j = Buffers(), Axis(n, "i"), Axis(5, "j")
-    source = make.new(FLOAT, 5 * n)
-    values = [
-        read(source, j * n + i),
-        within(inside_of([i - 2], [n]), read(source, (i - 2) * 5 + j), 7.0),
-        read(source, (i - 7) % n * 5 + minimum(j + 1, 4)),
-        scalar((i * 3 - 10) // 4 + j * n, DType.int64),
-    ]
-    stores = [make.store(value, i, j) for value in values]
-    return Pointwise((*stores, make.store(values[0], i, j, mask=(less_than(j, 3), i - 1))), (i, j))
-
-
-def gather(rows):
-    make, i, j = Buffers(), Axis(n, "i"), Axis(8, "j")
-    row = position(make.dense(DType.uint8, i), rows, "an index is out of range")
-    return Pointwise((make.store(read(make.new(FLOAT, rows * 8, True), row * 8 + j), i, j),), (i, j))
-
-
-def _window(make, dtype, size, channels, step, channels_first=False):
-    """An image of n by 6 pixels under a square window, with padding."""
-    y, x = Axis((n + step - 1) // step, "y"), Axis(6 // step, "x")
-    r, s, c = Axis(size, "r"), Axis(size, "s"), Axis(channels, "c")
-    place = y * step + r - size // 2, x * step + s - size // 2
-    offset = ravel((c, *place), (channels, n, 6)) if channels_first else ravel((*place, c), (n, 6, channels))
-    return (y, x), (r, s, c), read(make.new(dtype, n * 6 * channels), offset, inside_of(place, (n, 6)))
-
-
-def depthwise(size):
-    make = Buffers()
-    pixels, (r, s, c), pixel = _window(make, HALF, size, 24, 1)
-    total = Fold(FLOAT, Op.ADD, (r, s), pixel * make.dense(HALF, r, s, c, constant=True))
-    return Pointwise((make.store(total, *pixels, c, dtype=HALF),), (*pixels, c))
-
-
-def convolution(channels, step=1, channels_first=False):
-    make, k = Buffers(), Axis(40, "k")
-    pixels, depth, pixel = _window(make, HALF, 3, channels, step, channels_first)
-    weights = make.dense(HALF, *depth, k, constant=True)
-    value = greater(Accumulator(FLOAT) + make.dense(HALF, k, constant=True) + make.dense(HALF, *pixels, k), 0)
-    return Contraction((make.store(value, *pixels, k, dtype=HALF),), (), pixels, (k,), depth, pixel, weights)
-
-
-def product(left, right, rows=n, columns=40, depth=100, batch=1, constant=True):
-    make, i, j, k = Buffers(), Axis(rows, "i"), Axis(columns, "j"), Axis(depth, "k")
-    outer = (Axis(batch, "b"),) if batch != 1 else ()
-    operands = make.dense(left, *outer, i, k), make.dense(right, *outer, k, j, constant=constant)
-    store = make.store(Accumulator(left.compute), *outer, i, j, dtype=left if left.is_float else None)
-    return Contraction((store,), outer, (i,), (j,), (k,), *operands)
-
-
-def merged_products():
-    make, i, j, k = Buffers(), Axis(n, "i"), Axis(96, "j"), Axis(32, "k")
-    operands = make.dense(HALF, i, k), make.dense(HALF, k, j, constant=True)
-    stores = []
-    for own in (j, j - 32, j - 64):
-        mask = inside_of([own], [32])
-        value = masked(erf(Accumulator(FLOAT) * 0.1 + read(make.new(HALF, 32, True), own)), mask)
-        stores.append(Store(make.new(HALF, n * 32), i * 32 + own, value, mask))
-    return Contraction(tuple(stores), (), (i,), (j,), (k,), *operands)
-
-
-def normalisation(rows, columns):
-    make, i, j = Buffers(), Axis(rows, "i"), Axis(columns, "j")
-    x = exp(make.dense(FLOAT, i, j))
-    centred = x - Fold(FLOAT, Op.ADD, (j,), x) / columns
-    value = centred / sqrt(Fold(FLOAT, Op.ADD, (j,), centred * centred) + 1) * make.dense(FLOAT, j, constant=True)
-    return Rowwise((make.store(value, i, j),), (i,), (j,), True)
-
-
-def reductions():
-    """Down the columns of matrices, with every kind of fold."""
-    make, i, j = Buffers(), Axis(20, "i"), Axis(n, "j")
-    x, whole = make.dense(FLOAT, j, i), make.dense(DType.int64, j, i)
-    parts = [(Op.MAX, x), (Op.MIN, whole), (Op.MULTIPLY, whole | 1), (Op.ADD, scalar(2, FLOAT))]
-    return Rowwise(tuple(make.store(Fold(body.dtype, op, (j,), body), i) for op, body in parts), (i,), (j,), False)
-
-
-def scan():
-    make, i, step = Buffers(), Axis(40, "i"), Axis(n, "step")
-    x, result = make.dense(DType.int32, i, step), make.new(DType.int32, 40 * n)
-    value = x + read(result, i * n + step - 1, (step - 1,))
-    return Serial((Store(result, i * n + step, value),), (i,), (step,))
-
-
-def attention(dtype, queries=n, keys=n, depth=24, drops_nan=False, reach=9):
-    """Causal, and the first query sees no key at all."""
-    make, h = Buffers(), Axis(2, "h")
-    q, k, d, w = Axis(queries, "q"), Axis(keys, "k"), Axis(depth, "d"), Axis(40, "w")
-    reads = make.dense(dtype, q, h, d), make.dense(dtype, k, h, d), make.dense(dtype, k, h, w)
-    score = within([less_than(k, reach * q)], Accumulator(FLOAT) * 0.2 + make.dense(dtype, k), -float("inf"))
-    store = make.store(Accumulator(FLOAT), q, h, w, dtype=dtype)
-    return Attention((store,), (h,), q, k, d, w, *reads, score, drops_nan)
-
-
-# Each with the values of n to try it at.
-KERNELS = {
-    "storage": (storage(), [0, 1, 300]),
-    "indexing": (indexing(), [0, 1, 61]),
-    "gather": (gather(256), [0, 37]),
-    "depthwise": (depthwise(3), [1, 7]),
-    "wide_depthwise": (depthwise(7), [4]),
-    "convolution": (convolution(32), [0, 1, 7]),
-    "first_convolution": (convolution(3, step=2, channels_first=True), [1, 9]),
-    "float32_product": (product(FLOAT, FLOAT), [1, 70]),
-    "bfloat16_product": (product(DType.bfloat16, DType.bfloat16), [19]),
-    "mixed_product": (product(FLOAT, HALF, columns=1), [19]),
-    "byte_product": (product(DType.uint8, DType.int8, depth=700), [5]),
-    "int64_product": (product(DType.int64, DType.int64, depth=30), [3]),
-    "free_product": (product(HALF, HALF, rows=3, columns=n + 1, depth=n, batch=2, constant=False), [0, 1, 150]),
+KERNELS = kernels.KERNELS | {
     "one_row": (product(HALF, HALF, rows=1, depth=570, batch=2), [0]),
     "one_row_of_bytes": (product(DType.uint8, DType.int8, rows=1, depth=70), [0]),
-    "block_product": (block_product(FLOAT, 70, 96, 32), [0, 2, 19]),
     "block_product_of_one_row": (substitute(block_product(HALF, 21, 384, 16, has_zeros=True), {n: 1}), [0]),
-    "merged_products": (merged_products(), [20]),
-    "normalisation": (normalisation(n, 100), [0, 1, 7]),
-    "long_normalisation": (normalisation(2, n), [0, 1, 200, 9000]),
-    "reductions": (reductions(), [0, 1, 700]),
-    "scan": (scan(), [0, 1, 9]),
-    "attention": (attention(HALF, drops_nan=True), [0, 1, 20, 150]),
-    "float32_attention": (attention(FLOAT, queries=5), [0, 1, 70]),
-    "one_query": (attention(HALF, queries=2, drops_nan=True, reach=600), [0, 1, 90, 700]),
-    "deep_attention": (attention(DType.bfloat16, queries=5, depth=256), [40]),
+    "two_queries": (attention(HALF, queries=2, drops_nan=True, reach=600), [0, 1, 90, 700]),
+    "deep_attention_of_five": (attention(DType.bfloat16, queries=5, depth=256), [40]),
 }
-OPERATOR_TYPES = [FLOAT, DType.float64, DType.int32, DType.uint32, DType.int64, DType.uint64, DType.bool]
+# One of each way that the generator has to write a kernel.
+SAMPLE = (
+    *("storage", "indexing", "gather", "depthwise", "convolution", "first_convolution", "float32_product"),
+    *("byte_product", "free_product", "merged_products", "block_product", "long_normalisation", "reductions", "scan"),
+    *("attention", "float32_attention", "deep_attention_of_five", "block_product_of_one_row", "two_queries"),
+)

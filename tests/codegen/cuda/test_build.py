@@ -9,9 +9,10 @@ from ostinato import EPFail
 from ostinato._codegen.generator import build, generator_for
 from ostinato._devices.cuda import target_for
 from ostinato._plan.plan import Program
-from tests.codegen.cuda import kernels
-from tests.codegen.cuda.harness import suitable
-from tests.codegen.cuda.kernels import KERNELS, OPERATOR_TYPES
+from tests.codegen import kernels
+from tests.codegen.cuda.kernels import KERNELS, SAMPLE
+from tests.codegen.harness import suitable
+from tests.codegen.kernels import OPERATOR_TYPES
 
 
 def variants_of(kernel, target, name="tested_kernel"):
@@ -22,7 +23,8 @@ def variants_of(kernel, target, name="tested_kernel"):
 def test_every_form_compiles(architecture, tf32, most_shared):
     target = target_for(architecture, {"use_tf32": tf32})
     programs = [variants_of(kernels.operators(dtype), target)[0].program for dtype in OPERATOR_TYPES]
-    for name, (kernel, sizes) in KERNELS.items():
+    for name in SAMPLE:
+        kernel, sizes = KERNELS[name]
         variants = variants_of(kernel, target, f"{name}_kernel")
         # One target takes the largest tiles, with 64-bit indices, and the other the tiles that the other tests run.
         programs.append((variants[-1] if architecture == "sm_80" else suitable(variants, sizes[-1])).program)

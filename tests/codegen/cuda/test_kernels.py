@@ -8,12 +8,10 @@ from ostinato._codegen.cuda.costs import Tile
 from ostinato._codegen.generator import generator_for
 from ostinato._devices.cuda import target_for
 from ostinato._dtypes import DType
-from tests.codegen.cuda import kernels
-from tests.codegen.cuda.harness import check, compare, execute, suitable
-from tests.codegen.cuda.kernels import FLOAT, HALF, KERNELS, OPERATOR_TYPES
-
-_FLOATS = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 3, 6, 1e-40, 1e-3, 70000, -20, np.inf, -np.inf, np.nan]
-_INTEGERS = [0, 1, -1, 2, -2, 3, 7, -7, 31, 32, 33, 65, 1000, 2**31 - 1, -(2**31), -(2**63)]
+from tests.codegen import harness, kernels
+from tests.codegen.cuda.kernels import KERNELS
+from tests.codegen.harness import check, check_operators, compare, execute, suitable
+from tests.codegen.kernels import FLOAT, HALF, OPERATOR_TYPES
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -27,7 +25,7 @@ def test_a_kernel_agrees_with_the_oracle(device, name):
     "name", ["indexing", "gather", "convolution", "free_product", "reductions", "scan", "attention"]
 )
 def test_64_bit_indices_give_the_same_answer(device, name):
-    check(device, KERNELS[name][0], 7, wide=True)
+    check(device, KERNELS[name][0], 7, pick=lambda variants, n: variants[-1])
 
 
 def test_a_buffer_past_32_bits_gets_64_bit_indices():
@@ -38,14 +36,7 @@ def test_a_buffer_past_32_bits_gets_64_bit_indices():
 
 @pytest.mark.parametrize("dtype", OPERATOR_TYPES, ids=str)
 def test_every_operator_at_awkward_values(device, dtype):
-    values = np.array(_FLOATS if dtype.is_float else _INTEGERS).astype(dtype.numpy)
-    kernel = kernels.operators(dtype)
-    for store, (got, expected) in zip(kernel.stores, compare(device, kernel, inputs=[values, values])):
-        is_function = any(word in str(store.value) for word in ("exp", "log", "sin", "cos", "tanh", "erf", "power"))
-        if is_function:
-            np.testing.assert_allclose(got, expected, 4 * np.finfo(got.dtype).eps, 1e-44, err_msg=str(store.value))
-        else:
-            np.testing.assert_array_equal(got, expected, str(store.value))
+    check_operators(device, kernels.operators(dtype), tiny=1e-40)
 
 
 def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
@@ -68,6 +59,7 @@ def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
 )
 def test_any_tile_gives_the_same_answer(device, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda problem, chip: [tile])
+    monkeypatch.setattr(harness, "implemented", harness.implemented.__wrapped__)
     check(device, kernels.product(HALF, HALF, rows=37, depth=370, batch=2))
     check(device, kernels.product(DType.uint8, DType.uint8, rows=5, depth=380))
 
