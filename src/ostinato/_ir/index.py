@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-from ostinato._ir.dim import Axis, Dim, Shape, Symbol, product, terms, total
-from ostinato._ir.term import find, substitute
+from ostinato._ir.dim import Axis, Dim, Position, Quotient, Shape, Symbol, product, terms, total
+from ostinato._ir.term import Term, find, substitute, walk
 
 T = TypeVar("T")
+
+# Indices that do not cancel grow with each view that they pass. Past this `nesting`, a value is stored instead.
+MAX_NESTING = 4
 
 
 def axes_of(shape: Shape, prefix: str = "i") -> Shape:
@@ -26,6 +29,15 @@ def loops(index: Sequence[Dim]) -> tuple[Axis, ...]:
 def symbols(value: object) -> set[str]:
     """The names of the symbols in a term or a tuple, those in the extents of its axes too."""
     return {symbol.name for symbol in find((value, extents(find(value, Axis))), Symbol)}
+
+
+def nesting(index: Sequence[Dim]) -> int:
+    """How deep divisions and lookups lie within one another."""
+    depths: dict[Term, int] = {}
+    for term in walk(tuple(index)):
+        is_level = (isinstance(term, Quotient) and term.varies) or (isinstance(term, Position) and not term.is_leaf)
+        depths[term] = is_level + max((depths[child] for child in term.children), default=0)
+    return max(depths.values(), default=0)
 
 
 def at(value: T, axes: Sequence[Dim], index: Sequence[Dim]) -> T:

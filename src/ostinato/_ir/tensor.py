@@ -21,7 +21,7 @@ from ostinato._ir.arithmetic import Arithmetic
 from ostinato._ir.constraints import broadcast_size, decide_same, is_unsettled, require, require_same
 from ostinato._ir.dim import Dim, Shape, maximum, minimum, product, same
 from ostinato._ir.folding import as_dim
-from ostinato._ir.index import at, axes_of, ravel, reindex, symbols
+from ostinato._ir.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols
 from ostinato._ir.operators import COMPARISONS, Op, identity, widen
 from ostinato._ir.scalar import (
     Access,
@@ -276,7 +276,9 @@ class Map(Tensor):
     def is_view(self) -> bool:
         """Whether it only renumbers another tensor's elements."""
         body = self.body
-        return isinstance(body, Load) and body.tensor.dtype is self.dtype and not (body.mask or find(body, Computed))
+        if not isinstance(body, Load) or body.tensor.dtype is not self.dtype:
+            return False
+        return not (body.mask or find(body, Computed)) and nesting(body.index) < MAX_NESTING
 
     def element(self, index: Shape) -> Expr | None:
         return at(self.body, self.axes, index) if self.is_view or isinstance(self.body, Const) else None

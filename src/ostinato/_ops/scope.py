@@ -142,6 +142,8 @@ class Scope:
         keywords: dict[str, Any] = {
             name: Subgraph(value, self) if isinstance(value, model.Graph) else value
             for name, value in node.attributes.items()
+            # ONNX leaves these to the tools that wrote them.
+            if not name.startswith("__")
         }
         declared = lowering.signature.parameters
         facts = {"outputs": len(node.outputs), "opset": self.opsets[node.domain], "scope": self}

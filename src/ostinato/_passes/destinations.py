@@ -45,8 +45,13 @@ class Destinations:
                 self._wholes |= {part: whole for part in whole.parts if not part.is_constant}
 
     def get(self, value: Value) -> Placement | None:
-        if value not in self._known and (whole := self._wholes.get(value)) is not None:
-            self._known[value] = self.stretches(whole)[[part is value for part in whole.parts].index(True)]
+        nested = [value]
+        while nested[-1] not in self._known and nested[-1] in self._wholes:
+            nested.append(self._wholes[nested[-1]])
+        # From the outermost whole inward, so that any depth will do.
+        for inner in reversed(nested[:-1]):
+            whole = self._wholes[inner]
+            self._known[inner] = self.stretches(whole)[[part is inner for part in whole.parts].index(True)]
         return self._known.get(value)
 
     def order(self, value: Value) -> Order | None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ostinato._ir.dim import Shape
 from ostinato._ir.graph import Graph
-from ostinato._ir.index import at, extents, loops, volume
+from ostinato._ir.index import MAX_NESTING, at, extents, loops, nesting, volume
 from ostinato._ir.kernel import Axes
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Attention, BlockProduct, Convolution, MatMul, Scatter
@@ -111,6 +111,8 @@ class _Grouping:
             self.uses[load.tensor][_Use(group, load.index, masked or bool(load.mask))] = None
 
     def _is_inlined(self, value: Value, uses: list[_Use]) -> bool:
+        if isinstance(value, Map) and any(self._is_tangled(value, use) for use in uses):
+            return False
         if not uses or value in self.free:
             return isinstance(value, Map | Reduce)
         if len(uses) > 1 or not isinstance(value, Map | Reduce):
@@ -124,6 +126,10 @@ class _Grouping:
         saved = _LAUNCH_COST + (_STORE_COST * size if isinstance(use.group.root, Map) else 0)
         repeated = (typical(volume(use.group.domain)) - size) * _operations(value)
         return bool(columns) or repeated <= (0 if value.is_constant else saved)
+
+    def _is_tangled(self, value: Map, use: _Use) -> bool:
+        own = nesting([dim for load in find(value.body, Load) for dim in load.index])
+        return own > 0 and own + nesting(use.place) > max(own, MAX_NESTING)
 
     def _columns(self, value: Value, use: _Use) -> Axes:
         """The axes along which a use repeats a row's statistic, if they are the ones that it was taken over."""

@@ -11,7 +11,7 @@ import numpy as np
 from ostinato._ir import oracle
 from ostinato._ir.dim import Dim
 from ostinato._ir.graph import Branch, Call, Graph, HostCall, Provenance
-from ostinato._ir.index import at, axes_of, loops, ravel, symbols
+from ostinato._ir.index import MAX_NESTING, at, axes_of, loops, nesting, ravel, symbols
 from ostinato._ir.kernel import Axes, Buffer, Fold, Kernel, Pointwise, Read, Rowwise, Store
 from ostinato._ir.primitives import Concatenation, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Computed, Const, Expr, masked
@@ -126,7 +126,7 @@ class Tasks:
                 self._produce(value, group)
 
     def _map(self, tensor: Tensor, body: Expr, columns: Axes) -> None:
-        if isinstance(body, Read) and _is_view(body, tensor):
+        if isinstance(body, Read) and _is_view(body, tensor) and nesting([body.offset]) < MAX_NESTING:
             self.places[tensor] = Placement(body.buffer, tensor.shape, body.offset)
             return
 
