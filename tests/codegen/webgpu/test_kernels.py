@@ -15,6 +15,7 @@ from tests.codegen import harness, kernels
 from tests.codegen.harness import check, compare, implemented, suitable
 from tests.codegen.kernels import FLOAT, HALF
 from tests.codegen.webgpu.kernels import KERNELS, narrow_copy, narrowing
+from tests.support import agree, build, normal
 
 # The shared tests run these with every feature, and with the tiles of the adapter at hand.
 SHARED = ["depthwise", "merged_products", "normalisation", "long_normalisation", "reductions", "decoding"]
@@ -76,6 +77,20 @@ def test_a_deep_product_with_few_outputs_takes_a_second_stage():
 def test_a_few_long_rows_are_dealt_to_many_workgroups(name, n, groups):
     stages = implemented(KERNELS[name][0], Target("webgpu")).stages
     assert [evaluate(suitable(stage, n).grid[0], {"n": n}) for stage in stages] == groups
+
+
+def test_no_stage_has_rivals_since_none_could_be_chosen_alone():
+    fixed = [kernels.normalisation(2, 70000), kernels.attention(FLOAT, queries=1, keys=900)]
+    for kernel in fixed + [kernel for kernel, _ in KERNELS.values()]:
+        for stage in implemented(kernel, Target("webgpu", "discrete")).stages:
+            assert len({frozenset(variant.limits) for variant in stage}) == len(stage)
+
+
+def test_fixed_sizes_that_are_split_give_the_right_answers(webgpu):
+    model = build("""g (float[1, 8] q, float[8, 900] k, float[900, 8] v, float[20000] x) => (float[1, 8] y, float[1] z)
+    {
+        logits = MatMul(q, k) weights = Softmax(logits) y = MatMul(weights, v) z = ReduceLogSumExp(x) }""")
+    agree(model, {"q": normal(1, 8), "k": normal(8, 900), "v": normal(900, 8), "x": normal(20000)}, provider=webgpu)
 
 
 def test_float64_is_refused_by_name():

@@ -76,7 +76,7 @@ class WebGpuGenerator:
         else:
             assert isinstance(kernel, Pointwise | Serial)
             pieces = least_pieces(kernel.buffers)
-            rest = Implementation((variants(name, [pointwise(kernel)], pieces, kernel.can_fault, self.target),))
+            rest = Implementation(in_step([variants(name, [pointwise(kernel)], pieces, kernel.can_fault, self.target)]))
         return Implementation((*stages, *rest.stages), scratch=_scratch(scratch) + rest.scratch)
 
     def _table_too_large(self, kernel: Kernel) -> Buffer | None:

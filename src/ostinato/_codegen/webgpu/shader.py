@@ -78,9 +78,16 @@ def variants(name: str, drafts: Sequence[Draft], least: Pieces, can_fault: bool,
 
 
 def in_step(stages: Sequence[Sequence[Variant]]) -> tuple[tuple[Variant, ...], ...]:
-    """Gives the variants of one number the same limits in all stages, since each takes up what the last has left."""
-    joint = [tuple(dict.fromkeys(limit for each in own for limit in each.limits)) for own in zip(*stages, strict=True)]
-    return tuple(tuple(replace(each, limits=limits) for each, limits in zip(stage, joint)) for stage in stages)
+    """Makes all stages choose the variants of one number, since each takes up what the last has left.
+
+    They get the same limits. Those that no size reaches are dropped, or tuning would take them for rivals.
+    """
+    kept: list[tuple[Limits, tuple[Variant, ...]]] = []
+    for own in zip(*stages, strict=True):
+        limits = tuple(dict.fromkeys(limit for each in own for limit in each.limits))
+        if not any(set(earlier) <= set(limits) for earlier, _ in kept):
+            kept.append((limits, own))
+    return tuple(zip(*([replace(each, limits=limits) for each in own] for limits, own in kept)))
 
 
 def _piece_count(buffer: Buffer, size: int) -> int:
