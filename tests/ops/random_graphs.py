@@ -1,6 +1,6 @@
 """Random small graphs. A node joins one only if onnxruntime runs it on all the feeds, so no shape rule stands here.
 
-`python -m tests.ops.random_graphs FIRST LAST [PROVIDER]` tries more seeds than the tests do.
+`python -m tests.ops.random_graphs FIRST LAST [PROVIDER [looped]]` tries more seeds than the tests do.
 """
 
 import random
@@ -8,6 +8,7 @@ import re
 import sys
 
 import numpy as np
+import onnx
 
 from tests.ops.tables import model
 from tests.support import CPU, normal, reference, session
@@ -102,25 +103,45 @@ def random_graph(seed):
     return text, feeds, [name for name in list(values)[2:] if len(re.findall(rf"\b{name}\b", text)) == 1]
 
 
-def mismatches(seed, provider=CPU):
-    """A line for each output and feed on which we and onnxruntime differ."""
+def _mapped(built):
+    """The model as the body of a loop over sequences of its inputs, so that its sizes change from round to round."""
+    mapped = onnx.load_from_string(built)
+    body = mapped.graph
+
+    def sequences(values, prefix):
+        return [onnx.helper.make_tensor_sequence_value_info(prefix + each.name, 1, None) for each in values]
+
+    inputs, outputs = sequences(body.input, "all "), sequences(body.output, "each ")
+    for sequence, member in zip(inputs, body.input):
+        sequence.type.sequence_type.elem_type.CopyFrom(member.type)
+    node = onnx.helper.make_node("SequenceMap", *([each.name for each in x] for x in (inputs, outputs)), body=body)
+    mapped.graph.CopyFrom(onnx.helper.make_graph([node], "mapped", inputs, outputs))
+    return mapped.SerializeToString()
+
+
+def mismatches(seed, provider=CPU, looped=False):
+    """A line for each output and feed on which we and onnxruntime differ. If `looped`, one run takes all the feeds."""
     nodes, feeds, outputs = random_graph(seed)
     fixed = [axis for axis, sizes in enumerate(zip(*(feed["v0"].shape for feed in feeds))) if len(set(sizes)) == 1]
     built = model(nodes, feeds[0], outputs=outputs, fixed=fixed)
-    ours, theirs = session(built, provider), reference(built)
+    ours, theirs = session(_mapped(built) if looped else built, provider), reference(built)
+    if looped:
+        results = zip(*ours.run(None, {f"all {name}": [feed[name] for feed in feeds] for name in feeds[0]}))
+    else:
+        results = (ours.run(None, feed) for feed in feeds)
     return [
         f"{name} at {feed['v0'].shape}, with axes {fixed} fixed, of {nodes}"
-        for feed in feeds
-        for name, got, expected in zip(outputs, ours.run(None, feed), theirs.run(None, feed), strict=True)
+        for feed, result in zip(feeds, results, strict=True)
+        for name, got, expected in zip(outputs, result, theirs.run(None, feed), strict=True)
         if got.shape != expected.shape or not np.allclose(got, expected, 0, 2e-4 * np.abs(expected).max(initial=1))
     ]
 
 
 if __name__ == "__main__":
-    first, last, *provider = sys.argv[1:]
+    first, last, *options = sys.argv[1:]
     for seed in range(int(first), int(last)):
         try:
-            found = mismatches(seed, *provider)
+            found = mismatches(seed, *options)
         except Exception as error:
             found = [f"{type(error).__name__}: {error}"]
         for line in found[:1]:
