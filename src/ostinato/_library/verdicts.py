@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -50,6 +49,6 @@ class Verdicts:
         return instruction
 
     def _winners(self, variants: Sequence[Variant]) -> Iterator[Variant]:
-        for _, group in itertools.groupby(variants, lambda variant: variant.limits):
-            rivals = list(group)
+        for limits in dict.fromkeys(variant.limits for variant in variants):
+            rivals = [variant for variant in variants if variant.limits == limits]
             yield rivals[self.get(tuple(each.program.key for each in rivals)) or 0 if len(rivals) > 1 else 0]

@@ -55,7 +55,7 @@ class Variant:
     pairs of a Dim and the most that it may be, all hold, and launches it on the upper bound of `grid`. The kernel
     finds its true extent from the sizes, and blocks past it do nothing. A grid with a 0 in it is not launched.
 
-    Variants with equal limits are rivals: any of them is right, and a runtime may time them to take the fastest.
+    On a TUNED target, variants with equal limits are rivals: any is right, and the runtime times them.
     """
 
     program: Program

@@ -16,7 +16,7 @@ from ostinato._devices.device import Launch, Work
 from ostinato._dtypes import Array
 from ostinato._library.progress import report
 from ostinato._library.verdicts import Field
-from ostinato._plan.plan import Location, Slot
+from ostinato._plan.plan import TUNED, Location, Slot
 from ostinato._runtime.sizing import Choice, Sized
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ Lineup = Mapping[Field, int]
 def tuned(arena: Arena, sized: Sized) -> Sequence[Choice]:
     """A binding's choices, each the best of its rivals. The arena must hold what the segment reads."""
     choices, verdicts = sized.binding.choices, arena.resident.library.verdicts
-    if not any(choice.rivals for choice in choices):
+    if TUNED not in arena.resident.device.description.target.features:
         return choices
     if undecided := {choice.field for choice in choices if choice.rivals and verdicts.get(choice.field) is None}:
         decided = {choice.field: verdicts.get(choice.field) or 0 for choice in choices if choice.rivals}
