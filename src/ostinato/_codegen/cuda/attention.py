@@ -58,15 +58,14 @@ def choose(kernel: Attention, chip: Chip, rows: int, keys: int) -> list[Tile]:
     most = min(max(budget // row_bytes, 16), 128)
     block = max(power_of_two(keys), 16)
     few = [(16, 2)] * (keys <= 32) + [(16, 4), (32, 4), (16, 2), (16, 1), (64, 4)]
-    shapes = few if rows <= 4096 else [(64, 4), (128, 4), (128, 8)]
+    shapes = few if rows <= 4096 or block_of(kernel.queries) <= 32 else [(64, 4), (128, 4), (128, 8)]
     first = (block, True) if block <= most else (min(most, 64), False)
     could_be_whole = most < block <= 2 * most and chip.shared_bytes > 4 * budget
     second = (block, True) if could_be_whole else (min(most, block // 2), False)
     return [
-        Tile(queries, max(size, 16), warps, whole)
+        Tile(min(queries, block_of(kernel.queries)), max(size, 16), warps, whole)
         for size, whole in (first, second)
         for queries, warps in shapes
-        if queries <= block_of(kernel.queries)
     ]
 
 
