@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,8 @@ from ostinato._codegen.webgpu import tiling
 from ostinato._codegen.webgpu.tiling import Tiling
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
-from ostinato._ir.dim import evaluate
+from ostinato._ir.dim import Axis, evaluate
+from ostinato._ir.kernel import Pointwise
 from ostinato._ir.oracle import narrow
 from ostinato._plan.plan import Target
 from tests.codegen import harness, kernels
@@ -96,3 +98,14 @@ def test_fixed_sizes_that_are_split_give_the_right_answers(webgpu):
 def test_float64_is_refused_by_name():
     with pytest.raises(Unsupported, match=r"'wide_product' computes in float64.*CPUExecutionProvider"):
         generator_for(Target("webgpu")).implement(kernels.product(DType.float64, DType.float64), "wide_product")
+
+
+def test_no_variable_hides_a_type(device):
+    """A sum of this many reads takes names with every number up to 64 and beyond."""
+    make, i = kernels.Buffers(), Axis(kernels.n, "i")
+    source = make.new(FLOAT, 100)
+    total = sum(kernels.read(source, (i + shift) % (100 - shift)) for shift in range(50))
+    kernel = Pointwise((make.store(total, i),), (i,))
+    (stage,) = implemented(kernel, device.description.target).stages
+    assert not re.search(r"\b(let|var) [ifu](16|32|64)\b", stage[0].program.source)
+    check(device, kernel, 9)

@@ -89,7 +89,8 @@ class Printer:
             yield
 
     def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._serial)}"
+        # Without the underscore, an index could be named i32 and hide that type.
+        return f"{prefix}_{next(self._serial)}"
 
     def let(self, text: str, prefix: str = "v") -> str:
         if text.isidentifier():
