@@ -14,7 +14,7 @@ WIDTH, LABELS, BAR, GAP = 720, 150, 14, 10
 def draw(results, title):
     cases = {}
     for result in filter(lambda result: result["microseconds"], results):
-        name = "{model}, {type}".format(**result["case"])
+        name = "{model}, {type}, batch {batch}".format(**result["case"]).removesuffix(", batch 1")
         cases.setdefault(name, {})[result["runtime"]] = statistics.median(result["microseconds"])
     scale = (WIDTH - LABELS - 170) / max(time for times in cases.values() for time in times.values())
     shapes, top = [f'<text x="10" y="20" font-weight="bold">{escape(title)}</text>'], 34
