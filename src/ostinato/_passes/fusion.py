@@ -111,7 +111,7 @@ class _Grouping:
             self.uses[load.tensor][_Use(group, load.index, masked or bool(load.mask))] = None
 
     def _is_inlined(self, value: Value, uses: list[_Use]) -> bool:
-        if isinstance(value, Map) and any(self._is_tangled(value, use) for use in uses):
+        if isinstance(value, Map) and self._is_tangled(value, uses):
             return False
         if not uses or value in self.free:
             return isinstance(value, Map | Reduce)
@@ -127,9 +127,9 @@ class _Grouping:
         repeated = (typical(volume(use.group.domain)) - size) * _operations(value)
         return bool(columns) or repeated <= (0 if value.is_constant else saved)
 
-    def _is_tangled(self, value: Map, use: _Use) -> bool:
+    def _is_tangled(self, value: Map, uses: list[_Use]) -> bool:
         own = nesting([dim for load in find(value.body, Load) for dim in load.index])
-        return own > 0 and own + nesting(use.place) > max(own, MAX_NESTING)
+        return own > 0 and any(own + nesting(use.place) > max(own, MAX_NESTING) for use in uses)
 
     def _columns(self, value: Value, use: _Use) -> Axes:
         """The axes along which a use repeats a row's statistic, if they are the ones that it was taken over."""
