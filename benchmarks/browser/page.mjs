@@ -44,12 +44,12 @@ function feedsOf(values) {
   return Object.fromEntries(Object.entries(values).map(([name, value]) => [name, received(value)]));
 }
 
-export async function open(bundle, { url, bytes }, provider) {
+export async function open(bundle, { url, bytes }, provider, threads) {
   await session?.release();
   session = undefined;
   const start = performance.now();
   runtime = await import(bundle);
-  runtime.env.wasm.numThreads = 1;
+  runtime.env.wasm.numThreads = threads;
   session = await runtime.InferenceSession.create(url ?? toBytes(bytes), { executionProviders: [provider] });
   return { milliseconds: performance.now() - start, inputs: session.inputNames };
 }

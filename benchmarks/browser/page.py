@@ -22,6 +22,11 @@ _PACKED = ("int4", "uint4")
 class _Files(http.server.SimpleHTTPRequestHandler):
     extensions_map = dict.fromkeys([".mjs", ".js"], "text/javascript") | {".wasm": "application/wasm"}
 
+    def end_headers(self):
+        self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+        self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
+        super().end_headers()
+
     def copyfile(self, source, _):
         self.server.requested.add(Path(source.name))
         with suppress(ConnectionError):
@@ -65,10 +70,10 @@ class PageSession:
     `milliseconds` counts the time that it has spent in the page, from the import of its runtime on.
     """
 
-    def __init__(self, page, bundle, model, provider="wasm"):
+    def __init__(self, page, bundle, model, provider="wasm", threads=1):
         self.page = page
         source = {"url": model} if isinstance(model, str) else {"bytes": base64.b64encode(model).decode()}
-        opened = self._call("open", bundle, source, provider)
+        opened = self._call("open", bundle, source, provider, threads)
         self.milliseconds, self._inputs = opened["milliseconds"], opened["inputs"]
 
     def get_inputs(self):

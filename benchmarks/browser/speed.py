@@ -1,4 +1,4 @@
-"""Times the web builds beside onnxruntime-web in one Chromium, on WebAssembly and one thread.
+"""Times the web builds beside onnxruntime-web in one Chromium, on WebAssembly.
 
 A first result counts from the import of the runtime, in a fresh profile, with the files served from loopback.
 """
@@ -44,8 +44,8 @@ WAYS = {
 class Trial:
     """Keeps a way's latest session, and the largest error of any answer that it has given."""
 
-    def __init__(self, browser, server, way):
-        self.browser, self.server, self.way = browser, server, way
+    def __init__(self, browser, server, way, threads):
+        self.browser, self.server, self.way, self.threads = browser, server, way, threads
         self.session, self.error, self.downloaded = None, 0.0, set()
 
     def first_result(self, feed, expected):
@@ -55,7 +55,8 @@ class Trial:
         for _ in range(self.way.visits):
             page.goto(self.server.url)
             self.server.requested.clear()
-            self.session = PageSession(page, f"/{self.way.folder}/{self.way.bundle}", self.way.model)
+            bundle = f"/{self.way.folder}/{self.way.bundle}"
+            self.session = PageSession(page, bundle, self.way.model, threads=self.threads)
             self.check(feed, expected)
             self.downloaded = set(self.server.requested)
             # The browser goes on optimising and caching, which must not be charged to whoever is next.
@@ -142,6 +143,7 @@ def parse(command_line):
     add("--file", type=Path, help=f"an ONNX file, in place of the hub's {MINILM[0]}")
     add("--feed", type=Path, help="the inputs of that file as .npz, unless it takes MiniLM's")
     add("--tokens", type=int, nargs="+", default=[16, 128], help="lengths of sentence; the first result has the first")
+    add("--threads", type=int, default=2, help="for each runtime")
     add("--full", action="store_true", help="times the full build too")
     add("--rounds", type=int, default=5, help="turns that each runtime takes")
     add("--seconds", type=float, default=0.5, help="the length of a turn")
@@ -161,7 +163,8 @@ def main(command_line=None):
     cases = answered(model, {"steady": dict(np.load(arguments.feed))} if arguments.feed else texts)
     with tempfile.TemporaryDirectory() as folder, served(site := Path(folder)) as server, chromium() as browser:
         make_site(site, model, arguments)
-        trials = {name: Trial(browser, server, way) for name, way in WAYS.items() if (site / way.folder).exists()}
+        ways = {name: way for name, way in WAYS.items() if (site / way.folder).exists()}
+        trials = {name: Trial(browser, server, way, arguments.threads) for name, way in ways.items()}
         columns = measure(trials, cases, arguments)
         results = {name: summarise(name, trial, columns, site, arguments.tolerance) for name, trial in trials.items()}
         timing.write_json(arguments.json, chromium=browser.version, peer=PEER_VERSION, results=results)

@@ -23,10 +23,12 @@ def player(tmp_path_factory):
         return export(tmp_path_factory.mktemp("player"), DOUBLES, "--target", "wasm")
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", CASES)
-def test_it_gives_the_right_answers(kept, player, name):
+def test_it_gives_the_right_answers(kept, player, name, threads):
     model, feeds = CASES[name]
-    got = in_node(player, RUN_EACH, provider="wasm", feeds=feeds, model=str(kept / "web" / name / "model.json"))
+    script = f"env.wasm.numThreads = {threads}; {RUN_EACH}"
+    got = in_node(player, script, provider="wasm", feeds=feeds, model=str(kept / "web" / name / "model.json"))
     assert_close(got, [reference(model).run(None, feed) for feed in feeds])
 
 

@@ -12,6 +12,13 @@ from tests.web.harness import Tab
 class _Files(http.server.SimpleHTTPRequestHandler):
     extensions_map = {".mjs": "text/javascript", ".js": "text/javascript"}  # noqa: RUF012
 
+    def end_headers(self):
+        """Pages are cross-origin isolated, and so have threads, unless they ask not to be."""
+        if not self.path.endswith("?unisolated"):
+            self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+            self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
+        super().end_headers()
+
     def log_message(self, *_):
         pass
 

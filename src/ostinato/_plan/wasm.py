@@ -8,3 +8,5 @@ RELAXED = Target("wasm", features=("relaxed",))
 
 # The start of memory is the kernels' own. Buffers and tables lie above it.
 RESERVED_BYTES = 2 << 20
+# What each thread has for a call's local memory.
+LOCAL_BYTES = 1 << 20

@@ -10,12 +10,12 @@ from ostinato._web.parts import short_hash
 
 PLAYER = Path(__file__).with_name("player")
 FOLDER_PREFIX = "player-"
-# Each provider has a folder of the player, whose device.mjs exports this function.
-PROVIDERS = {"webgpu": "openWebGpu", "wasm": "openWasm"}
+# Each provider has a folder of the player, in which this module and function open a device.
+PROVIDERS = {"webgpu": ("webgpu/device.mjs", "openWebGpu"), "wasm": ("wasm/provider.mjs", "openWasm")}
 
 # By the kind of build, the module and the function that open its models.
 _OPENERS = {"reduced": ("reduced.mjs", "openReduced"), "full": ("full/source.mjs", "openFull")}
-_WORKER = "full/worker.mjs"
+_WORKER = "worker.mjs"
 
 
 def modules(kind: str, providers: Sequence[str]) -> tuple[str, dict[str, bytes]]:
@@ -30,19 +30,19 @@ def entry(name: str, kind: str, providers: Sequence[str], files: Iterable[str], 
     folder, held = modules(kind, providers)
     source, opener = _OPENERS[kind]
     names = {"build.mjs": "BUILD", "env.mjs": "env", "session.mjs": "InferenceSession", "tensor.mjs": "Tensor"}
-    names |= {source: opener, **{f"{provider}/device.mjs": PROVIDERS[provider] for provider in providers}}
+    names |= {source: opener, **dict(PROVIDERS[provider] for provider in providers)}
     urls = {json.dumps(file): f"new URL({json.dumps(f'./{file}')}, import.meta.url)" for file in files}
     build = {
         "name": json.dumps(name),
         "compiler": json.dumps(compiler),
-        "providers": _object({provider: PROVIDERS[provider] for provider in providers}, "  "),
+        "providers": _object({provider: PROVIDERS[provider][1] for provider in providers}, "  "),
         "openModel": opener,
         "files": _object(urls, "  "),
     }
     lines = [
         *(f'import {{ {export} }} from "./{folder}/{module}";' for module, export in names.items()),
         "// Naming the rest here lets a browser fetch them all at once.",
-        *(f'import "./{folder}/{module}";' for module in held if module not in names and module != _WORKER),
+        *(f'import "./{folder}/{module}";' for module in held if module not in names and not module.endswith(_WORKER)),
         f"\nObject.assign(BUILD, {_object(build)});\n",
         *(f"export{form} {{ env, InferenceSession, Tensor }};" for form in ("", " default")),
         *['export const modelUrl = BUILD.files["model.json"];'] * (kind == "reduced"),

@@ -68,6 +68,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", _TYPES.get(Path(path).suffix, "application/octet-stream"))
         self.send_header("Content-Length", str(len(found) if isinstance(found, bytes) else found.stat().st_size))
+        # Threads need a page that is cross-origin isolated.
+        self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+        self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
         self.end_headers()
         try:
             if isinstance(found, bytes):

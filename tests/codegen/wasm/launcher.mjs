@@ -20,17 +20,19 @@ function send(bytes) {
 }
 
 for (;;) {
-  const { start, launches } = JSON.parse(receive());
+  const { start, localBytes, launches } = JSON.parse(receive());
   const binaries = launches.map(receive);
   const contents = receive();
-  const memory = new WebAssembly.Memory({ initial: Math.ceil((start + contents.length) / 65536) });
+  // Local memory comes last, so that a kernel which takes too much of it traps.
+  const local = 65536 * Math.ceil((start + contents.length) / 65536);
+  const memory = new WebAssembly.Memory({ initial: (local + localBytes) / 65536 });
   const image = new Uint8Array(memory.buffer, start, contents.length);
   image.set(contents);
   let failure = "";
   try {
-    launches.forEach(({ key, table }, index) => {
+    launches.forEach(({ key, table, parts }, index) => {
       const { exports } = new WebAssembly.Instance(new WebAssembly.Module(binaries[index]), { env: { memory }, Math });
-      exports[key](table);
+      for (let part = parts - 1; part >= 0; part--) exports[key](table, part, parts, local);
     });
   } catch (error) {
     failure = String(error);

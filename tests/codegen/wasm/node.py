@@ -8,7 +8,7 @@ import numpy as np
 
 from ostinato._devices.cpu.device import CpuQueue, Memory
 from ostinato._devices.device import Description
-from ostinato._plan.wasm import RELAXED, RESERVED_BYTES, TARGET
+from ostinato._plan.wasm import LOCAL_BYTES, RELAXED, RESERVED_BYTES, TARGET
 
 # Buffers lie between stretches of NaN, which spoil a result if they are read and must never be written.
 _FENCE = b"\xff" * 64
@@ -56,8 +56,8 @@ class NodeDevice(CpuQueue):
             memories = launch.sizes or work.sizes, work.fault, *launch.buffers
             places |= {each: place(each.bytes.tobytes()) for each in dict.fromkeys(memories) if each not in places}
             table = place(np.uint32([RESERVED_BYTES + places[each] for each in memories]).tobytes())
-            launches.append({"key": launch.kernel[0], "table": RESERVED_BYTES + table})
-        request = json.dumps({"start": RESERVED_BYTES, "launches": launches}).encode()
+            launches.append({"key": launch.kernel[0], "table": RESERVED_BYTES + table, "parts": min(*launch.grid, 3)})
+        request = json.dumps({"start": RESERVED_BYTES, "localBytes": LOCAL_BYTES, "launches": launches}).encode()
         for message in (request, *(launch.kernel[1] for launch in work.launches), image):
             self.process.stdin.write(len(message).to_bytes(4, "little") + message)
         self.process.stdin.flush()

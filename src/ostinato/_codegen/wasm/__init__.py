@@ -7,7 +7,9 @@ from ostinato._plan.plan import Target
 
 # Of x86's 16 registers, engines keep one to themselves, and a product that is not fused takes another.
 MACHINE = Machine(16, 14, has_pair_dot=True)
+# The most threads that the player starts by default.
+_CORES = 4
 
 
 def backend_of(target: Target) -> VectorBackend:
-    return VectorBackend(MACHINE, 1, print_program)
+    return VectorBackend(MACHINE, _CORES, print_program)

@@ -15,7 +15,6 @@ POINTER = Type(DType.uint32)
 
 # An access traps if adding its offset wraps around. Nothing lies below ZEROS, so a smaller offset never does.
 ZEROS = RESERVED_BYTES // 2
-FIRST_LOCAL = ZEROS + (1 << 16)
 
 
 class Address(NamedTuple):

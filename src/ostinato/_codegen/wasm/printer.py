@@ -1,4 +1,4 @@
-"""Prints the vector-loop form as WebAssembly text, of a function that takes its table of addresses."""
+"""Prints the vector-loop form as WebAssembly text, of a function that does one part of its kernel's work."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from ostinato._codegen.vector.loops import ADDRESS, Block, Code, Function, Instruction, Loop, Type, Variable
-from ostinato._codegen.wasm.memory import FIRST_LOCAL, ZEROS, Address, MemoryWriter, fixed
+from ostinato._codegen.wasm.memory import ZEROS, Address, MemoryWriter, fixed
 from ostinato._codegen.wasm.uses import users
 from ostinato._codegen.wasm.values import LANES, Value, scalar_name
+from ostinato._dtypes import DType
 from ostinato._errors import EPFail
 from ostinato._ir.operators import Op
 from ostinato._plan.plan import Program
-from ostinato._plan.wasm import RESERVED_BYTES
+from ostinato._plan.wasm import LOCAL_BYTES, RESERVED_BYTES
 
+_PARAMETERS = " ".join(f"(param ${name} i32)" for name in ("table", "part", "parts", "memory"))
 # V8 optimises a function only after it has spent some time in it, and never in the middle of a call. A call with no
 # table warms the function up, so that the first real call is optimised.
 _WARM_UP = """\
@@ -29,10 +31,10 @@ _WARM_UP = """\
 def print_program(function: Function) -> Program:
     printer = _Printer(function)
     printer.block(function.body)
-    if printer.top > RESERVED_BYTES:
-        raise EPFail(f"kernel {function.name!r} needs {printer.top - FIRST_LOCAL:,} bytes of local memory: too many.")
+    if printer.top > LOCAL_BYTES:
+        raise EPFail(f"kernel {function.name!r} needs {printer.top:,} bytes of local memory: too many.")
     declared = sorted(printer.locals.items(), key=lambda local: local[1])
-    head = [f"(func ${function.name} (param $table i32)", *(f"  (local {name} {kind})" for name, kind in declared)]
+    head = [f"(func ${function.name} {_PARAMETERS}", *(f"  (local {name} {kind})" for name, kind in declared)]
     return Program(function.name, "\n".join([*head, _WARM_UP, *printer.prologue, *printer.lines, ")", ""]))
 
 
@@ -42,7 +44,7 @@ class _Printer(MemoryWriter):
         self.results: dict[Instruction, Any] = {}
         self.variables: dict[Variable, Value] = {}
         self.users = users(function.body)
-        self.top = FIRST_LOCAL
+        self.top = 0
 
     def block(self, block: Block) -> None:
         outer = dict(self.variables)
@@ -77,14 +79,14 @@ class _Printer(MemoryWriter):
             case Code.CONSTANT:
                 return self.constant(type, np.frombuffer(detail, type.dtype.numpy))
             case Code.PART | Code.PARTS:
-                return self.constant(type, code is Code.PARTS)
+                return self.operator(Op.CAST, type, Value(Type(DType.int32), (f"local.get ${code.name.lower()}",)))
             case Code.ARGUMENT:
                 return self.pointer(f"local.get $table i32.load offset={4 * detail}")
             case Code.LOCAL:
                 start, self.top = self.top, self.top + detail[0] + -detail[0] % 64
-                return fixed(start)
+                return Address("local.get $memory", start)
             case Code.ZEROS:
-                assert detail <= FIRST_LOCAL - ZEROS
+                assert detail <= RESERVED_BYTES - ZEROS
                 return fixed(ZEROS)
             case Code.ADVANCE:
                 return self.advance(operands[0], operands[1], detail)

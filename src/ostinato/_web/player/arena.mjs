@@ -125,6 +125,6 @@ export class Arena {
       return { kernel, grid, buffers: step.buffers.map((location) => this.memory(location)) };
     });
     const slots = new Set(choices.flatMap(({ step }) => step.buffers));
-    return { arena: this, slots, recording: this.#device.record(launches, control.table, control.fault) };
+    return { arena: this, slots, recording: await this.#device.record(launches, control.table, control.fault) };
   }
 }

@@ -45,7 +45,7 @@ export interface Device<Memory = any> {
   write(memory: Memory, data: Bytes, offset?: number): void;
   /** The array is full once the device has finished. */
   read(memory: Memory, bytes: number): Bytes;
-  record(launches: Launch<Memory>[], sizes: Memory, fault: Memory): Recording;
+  record(launches: Launch<Memory>[], sizes: Memory, fault: Memory): Recording | Promise<Recording>;
   finish(): Promise<void>;
   /** Waits for all the work that is queued. `finish` waits only as far as the last read. */
   drain?(): Promise<void>;

@@ -174,8 +174,15 @@ export declare class InferenceSession {
 export declare const env: {
   /** Below "error", a provider that is passed over is told of on the console. */
   logLevel: "verbose" | "info" | "warning" | "error" | "fatal";
-  /** onnxruntime's settings, which have no effect. */
-  wasm: Record<string, unknown>;
+  /** A session reads these as it is created. */
+  wasm: {
+    /** By default one for each core, up to 4. Creating a session sets it to the number that can be had. */
+    numThreads?: number;
+    /** Whether kernels run in a worker, so that the calling thread stays free. */
+    proxy?: boolean;
+    /** onnxruntime's other settings have no effect. */
+    [name: string]: unknown;
+  };
   webgpu: {
     powerPreference?: "low-power" | "high-performance";
     /** The device that sessions share, once one has opened it. Set it to have them use yours. */

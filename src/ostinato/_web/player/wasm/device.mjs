@@ -1,48 +1,54 @@
-// The "wasm" provider: kernels run at once, on the calling thread.
+// WebAssembly's device: kernels run at once, on the calling thread and on a pool's workers.
 
 import { messageOf, OstinatoError } from "../errors.mjs";
 import { Heap } from "./heap.mjs";
+import { instantiate, withSharedMemory } from "./library.mjs";
+import { Pool } from "./pool.mjs";
 
 /** @import { Region } from "./heap.mjs" */
 /** @import { Bytes, Device, Launch, Recording } from "../internal.mjs" */
+/** @import { Kernel, Library } from "./library.mjs" */
 
-// Modules of one function: with `i8x16.popcnt`, and with `f32x4.relaxed_madd`.
-const PROBE_HEAD = [0, 97, 115, 109, 1, 0, 0, 0, 1, 6, 1, 96, 1, 123, 1, 123, 3, 2, 1, 0];
-const SIMD_PROBE = [...PROBE_HEAD, 10, 8, 1, 6, 0, 32, 0, 253, 98, 11];
-const RELAXED_PROBE = [...PROBE_HEAD, 10, 13, 1, 11, 0, 32, 0, 32, 0, 32, 0, 253, 133, 2, 11];
-
-export async function openWasm() {
-  if (!globalThis.WebAssembly?.validate(Uint8Array.from(SIMD_PROBE))) {
-    throw new OstinatoError("Unavailable", "this engine has no WebAssembly with SIMD.");
-  }
-  return new WasmDevice(WebAssembly.validate(Uint8Array.from(RELAXED_PROBE)) ? ["relaxed"] : []);
-}
+const LOCAL_BYTES = 1 << 20;
+/** A pool keeps its libraries, and so the memory of a session that nobody released. */
+const abandoned = new FinalizationRegistry((/** @type {() => void} */ leave) => leave());
+let kernelsLoaded = 0;
 
 /** @implements {Device<Region>} */
-class WasmDevice {
+export class WasmDevice {
   provider = /** @type {const} */ ("wasm");
-  #heap = new Heap();
-  /** @type {Map<string, (table: number) => void>} */
+  #heap;
+  #pool;
+  #locals;
+  /** @type {Library[]} */
+  #libraries = [];
+  /** @type {Map<string, Kernel>} */
   #kernels = new Map();
 
-  /** @param {string[]} features */
-  constructor(features) {
+  /** @param {string[]} features @param {number} threads */
+  constructor(features, threads) {
     this.description = { type: "CPU", name: "WebAssembly", architecture: "", features };
+    this.#heap = new Heap(threads > 1);
+    this.#pool = this.#heap.isShared ? Pool.of(threads) : null;
+    this.#locals = Array.from({ length: threads }, () => this.allocate(LOCAL_BYTES).address);
+    if (this.#pool) abandoned.register(this, this.#pool.remove.bind(this.#pool, this.#libraries));
   }
 
   /** @param {Bytes} binary */
   async addKernels(binary) {
-    const imports = { env: { memory: this.#heap.memory }, Math: /** @type {any} */ (Math) };
-    const { instance } = await WebAssembly.instantiate(binary, imports).catch((error) => {
+    try {
+      const module = await WebAssembly.compile(this.#pool ? withSharedMemory(binary) : binary);
+      const library = { module, memory: this.#heap.memory, locals: this.#locals, first: kernelsLoaded };
+      kernelsLoaded += WebAssembly.Module.exports(module).length;
+      for (const kernel of await instantiate(library, 0)) {
+        if (this.#kernels.has(kernel.key)) continue;
+        this.#kernels.set(kernel.key, kernel);
+        // With no table a kernel only spins for a moment, which has the engine optimise it while the weights download.
+        kernel.call(0, 0, 1);
+      }
+      this.#libraries.push(library);
+    } catch (error) {
       throw new OstinatoError("EPFail", `cannot load the WebAssembly kernels: ${messageOf(error)}.`);
-    });
-    for (const [key, kernel] of Object.entries(
-      /** @type {Record<string, (table: number) => void>} */ (instance.exports),
-    )) {
-      if (this.#kernels.has(key)) continue;
-      this.#kernels.set(key, kernel);
-      // With no table a kernel only spins for a moment, which has the engine optimise it while the weights download.
-      kernel(0);
     }
   }
 
@@ -68,18 +74,23 @@ class WasmDevice {
     return this.#heap.view(address, bytes).slice();
   }
 
-  /** @param {Launch<Region>[]} launches @param {Region} sizes @param {Region} fault @returns {Recording} */
-  record(launches, sizes, fault) {
+  /** @param {Launch<Region>[]} launches @param {Region} sizes @param {Region} fault @returns {Promise<Recording>} */
+  async record(launches, sizes, fault) {
     const tables = launches.map(({ buffers }) => [sizes, fault, ...buffers].map(({ address }) => address));
     const words = Uint32Array.from(tables.flat());
     const region = this.allocate(words.byteLength);
     this.write(region, new Uint8Array(words.buffer));
-    let address = region.address;
-    const calls = launches.map(({ kernel }, place) => {
-      const call = /** @type {(table: number) => void} */ (this.#kernels.get(kernel)).bind(null, address);
+    const pool = this.#pool;
+    let [address, needsPool] = [region.address, false];
+    const calls = launches.map(({ kernel, grid: [most] }, place) => {
+      const [table, { call, number, isDivisible }] = [address, /** @type {Kernel} */ (this.#kernels.get(kernel))];
       address += 4 * tables[place].length;
-      return call;
+      if (!pool || !isDivisible || most === 1) return () => call(table, 0, 1);
+      needsPool = true;
+      return () => pool.launch(number, table, most);
     });
+    // A small model starts no workers.
+    if (needsPool) await pool?.add(this.#libraries);
     return {
       replay: () => trapping(() => calls.forEach((call) => void call())),
       time: () => trapping(() => calls.map(nanosecondsOf)),
@@ -87,10 +98,13 @@ class WasmDevice {
     };
   }
 
-  async finish() {}
+  async finish() {
+    await this.#pool?.ready;
+  }
 
   release() {
     this.#kernels.clear();
+    this.#pool?.remove(this.#libraries.splice(0));
   }
 }
 

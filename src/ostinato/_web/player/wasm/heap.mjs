@@ -9,14 +9,31 @@ const PAGE_BYTES = 1 << 16;
 // The start of memory is the kernels' own.
 const RESERVED_BYTES = 2 << 20;
 const ALIGNMENT = 64;
+// Shared memory reserves its greatest size at once, and a phone may refuse 4 GiB.
+const MOST_SHARED_PAGES = [1 << 16, 1 << 15, 1 << 14];
+
+/** @param {boolean} isShared It is not, all the same, if the engine refuses. */
+function newMemory(isShared) {
+  const initial = RESERVED_BYTES / PAGE_BYTES;
+  for (const maximum of isShared ? MOST_SHARED_PAGES : []) {
+    try {
+      return new WebAssembly.Memory({ initial, maximum, shared: true });
+    } catch {}
+  }
+  return new WebAssembly.Memory({ initial });
+}
 
 export class Heap {
-  memory = new WebAssembly.Memory({ initial: RESERVED_BYTES / PAGE_BYTES });
   /** Below `#top`, by address, with no two touching. @type {Region[]} */
   #holes = [];
   #top = RESERVED_BYTES;
   /** From here on memory has never been used, and so holds zeros. */
   #untouched = RESERVED_BYTES;
+
+  constructor(isShared = false) {
+    this.memory = newMemory(isShared);
+    this.isShared = !(this.memory.buffer instanceof ArrayBuffer);
+  }
 
   /** Growing detaches every view, so none is kept. @param {number} address @param {number} length */
   view(address, length) {
