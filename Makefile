@@ -30,3 +30,5 @@ $(DEMO)/ready $(TEST)/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(@D)/bin/python -m pip install --quiet $(WANTED)
 	touch $@
+
+include tests/platforms/emulators.mk
