@@ -10,6 +10,14 @@ from ostinato._devices import cpu
 from ostinato._devices.cpu.device import CpuDevice, Memory
 
 
+def forbid(page):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
+
+
 class FencedDevice(CpuDevice):
     """Puts each buffer right against a page that cannot be touched: before it if `is_low`, else after it."""
 
@@ -19,7 +27,7 @@ class FencedDevice(CpuDevice):
         room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
         for fence in (0, mmap.PAGESIZE + room):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
+            forbid(ctypes.c_void_p(pages.ctypes.data + fence))
         start = mmap.PAGESIZE + (0 if self.is_low else room - nbytes)
         return Memory(pages[start : start + nbytes])
 
@@ -31,8 +39,8 @@ class FencedDevice(CpuDevice):
 
 def fenced(target):
     host = cpu.open_device({}, 1)
-    if not host.can_run(target) or sys.platform == "win32":
-        pytest.skip(f"this host cannot run {target} between fences")
+    if not host.can_run(target):
+        pytest.skip(f"this host cannot run {target}")
     return FencedDevice(dataclasses.replace(host.description, target=target), 3)
 
 

@@ -164,6 +164,8 @@ def test_failures_name_their_cause():
     device = cpu.open_device({}, 1)
     with pytest.raises(InvalidArgument, match=r"'z80' is not a CPU architecture.*avx2"):
         cpu.target_for("z80", {})
+    with pytest.raises(InvalidArgument, match="'vnni' is not an extension of neon, which has dotprod, i8mm"):
+        cpu.target_for("neon+vnni", {})
     with pytest.raises(EPFail, match="not enough memory"):
         device.allocate(1 << 60, Slot("scratch"))
     with pytest.raises(EPFail, match="kernel_count could not be loaded"):

@@ -11,6 +11,5 @@ _CORES = 8
 
 
 def backend_of(target: Target) -> VectorBackend:
-    return VectorBackend(
-        architecture_of(target).machine, _CORES, partial(print_program, has_vnni="vnni" in target.features)
-    )
+    architecture = architecture_of(target)
+    return VectorBackend(architecture.machine, _CORES, partial(print_program, architecture=architecture))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ostinato._codegen.vector.loops import Machine
 from ostinato._plan.plan import Target
@@ -22,16 +23,24 @@ _ARCHITECTURES = {
     "avx2": Architecture("x86_64", "x86-64-v3", _AVX2),
     # Without fused multiply-add, products need registers of their own.
     "sse2": Architecture("x86_64", "x86-64", Machine(16, 14, has_pair_dot=True)),
-    "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True), "+neon"),
+    "neon": Architecture("aarch64", "generic", Machine(16, 32, has_float16=True, has_pair_dot=True), "+neon"),
+}
+# For each extension, LLVM's features and what it adds to the machine.
+_EXTENSIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "vnni": ("+avx512vnni", {"byte_dot": "all"}),
+    "avxvnni": ("+avxvnni", {"byte_dot": "all"}),
+    "dotprod": ("+dotprod", {"has_signed_dot": True}),
+    "i8mm": ("+i8mm", {"byte_dot": "all", "has_square_dot": True}),
 }
 _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
 
 
 def architecture_of(target: Target) -> Architecture:
-    plain = _ARCHITECTURES[target.architecture]
-    if "vnni" not in target.features:
-        return plain
-    return replace(plain, machine=replace(plain.machine, byte_dot="all"), features="+avx512vnni")
+    result = _ARCHITECTURES[target.architecture]
+    for features, abilities in (_EXTENSIONS[name] for name in target.features if name in _EXTENSIONS):
+        machine = replace(result.machine, **abilities)
+        result = replace(result, machine=machine, features=f"{result.features},{features}".lstrip(","))
+    return result
 
 
 def triple_of(target: Target) -> str:

@@ -34,12 +34,6 @@ _INSTRUCTIONS = {
     Op.SHIFT_RIGHT: ("", "ashr", "lshr"),
 }
 _INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "rint"}
-_PAIRED_PRODUCTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
-_PAIRED_BYTE_PRODUCTS = {
-    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
-    8: "llvm.x86.avx2.pmadd.ub.sw",
-    16: "llvm.x86.avx512.pmaddubs.w.512",
-}
 _C_FUNCTIONS = {op: op.name.lower() for op in (Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF)} | {Op.POWER: "pow"}
 
 
@@ -79,8 +73,7 @@ def constant(type: Type, bits: bytes) -> Operand:
 
 
 class OperatorPrinter:
-    def __init__(self, has_vnni: bool) -> None:
-        self.has_vnni = has_vnni
+    def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.indent = "  "
@@ -151,24 +144,7 @@ class OperatorPrinter:
                 return self._reduce(detail, operands[0])
             case Code.MULTIPLY_ADD:
                 return self.call(type, f"llvm.fmuladd.{suffix(type)}", *operands)
-            case Code.BYTE_DOT:
-                return self._byte_dot(*operands)
-            case Code.PAIR_DOT:
-                return self._pair_dot(*operands)
         raise TypeError(f"{code.name} is no operator")
-
-    def _pair_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
-        halves = (self._bitcast(each, Type(DType.int16, 2 * total.type.lanes)) for each in (a, b))
-        return self._binary(Op.ADD, total, self.call(total.type, _PAIRED_PRODUCTS[total.type.lanes], *halves))
-
-    def _byte_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
-        """Without VNNI the sums of pairs saturate at int16, which small weights never reach."""
-        type = total.type
-        if self.has_vnni:
-            return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
-        operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
-        pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
-        return self._pair_dot(pairs, _number(pairs.type, 1), total)
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
         dtype = a.type.dtype

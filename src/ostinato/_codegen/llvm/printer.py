@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ostinato._codegen.llvm.operators import Operand, OperatorPrinter, constant, suffix, type_name
+from ostinato._codegen.llvm.architectures import Architecture
+from ostinato._codegen.llvm.dots import DotPrinter
+from ostinato._codegen.llvm.operators import Operand, constant, suffix, type_name
 from ostinato._codegen.vector.loops import NOTHING, Block, Code, Function, If, Instruction, Loop, Type, Variable
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
 from ostinato._plan.plan import Program
 
 
-def print_program(function: Function, has_vnni: bool) -> Program:
+def print_program(function: Function, architecture: Architecture) -> Program:
     """The symbol has a prefix, which keeps it apart from the C library's functions."""
-    printer = _Printer(has_vnni)
+    printer = _Printer(architecture)
     printer.block(function.body)
     head = f"define void @kernel_{function.name}(ptr %table, i64 %part, i64 %parts) nounwind {{"
     lines = [head, "entry:", *printer.locals, *printer.lines, "  ret void", "}", "", *printer.declarations, ""]
     return Program(function.name, "\n".join(lines))
 
 
-class _Printer(OperatorPrinter):
-    def __init__(self, has_vnni: bool) -> None:
-        super().__init__(has_vnni)
+class _Printer(DotPrinter):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
         self.operands: dict[Instruction, Operand] = {}
         self.variables: dict[Variable, Operand] = {}
         self.locals: list[str] = []

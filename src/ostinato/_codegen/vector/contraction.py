@@ -11,18 +11,17 @@ from collections.abc import Iterator
 
 from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.blocking import Blocking
-from ostinato._codegen.vector.emitter import Emitter, read
+from ostinato._codegen.vector.emitter import Emitter
+from ostinato._codegen.vector.epilogue import Epilogue
 from ostinato._codegen.vector.loops import Code, Instruction
-from ostinato._codegen.vector.nests import merged, shared, sweep, vectors
+from ostinato._codegen.vector.nests import merged, shared, vectors
 from ostinato._codegen.vector.panels import Panels
-from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
 from ostinato._codegen.vector.tile import Prefetch, Tile
 from ostinato._codegen.vector.widening import WidePanel
-from ostinato._ir.kernel import Buffer, Contraction, Read, Store
-from ostinato._ir.scalar import Accumulator, Computed
+from ostinato._ir.kernel import Buffer, Contraction
 from ostinato._symbolic.dim import Axis, Dim, at_most, bounds, ceil_divide, known_factor, less_than, never
-from ostinato._symbolic.index import extents, loops, point_at, ravel, stride, volume
-from ostinato._symbolic.term import find, substitute, walk
+from ostinato._symbolic.index import extents, loops, ravel, volume
+from ostinato._symbolic.term import substitute
 
 _LINE = 64
 
@@ -43,12 +42,11 @@ class _Tiling:
     def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> None:
         self.code, self.panels, self.dtype = code, panels, kernel.left.dtype
         self.packed = code.view(code.element(packed, 0), panels.dtype)
-        self.rows, self.columns = volume(kernel.rows), volume(panels.columns)
+        self.rows = volume(kernel.rows)
         self.left_rows, left = merged(kernel.rows, panels.left_of(kernel))
-        self.store_rows, stores = merged(kernel.rows, with_own_axes(kernel.stores))
-        self.store_columns, self.stores = merged(panels.columns, stores)
         self.blocking = blocking = Blocking(code.machine, panels, self.left_rows, self.dtype)
         self.lanes, self.heights, self.height = blocking.lanes, blocking.heights, blocking.heights[0]
+        self.epilogue = Epilogue(code, kernel, panels, self.height)
         self.depth_block, self.depth = Axis(blocking.depth_blocks, "depth_block"), volume(blocking.steps)
         self.left = substitute(left, blocking.position(self.depth_block))
         self.wide = WidePanel.of(code, panels.dtype, self.depth * panels.width)
@@ -80,7 +78,7 @@ class _Tiling:
                 source = self.wide.holding(source, place) if self.wide else source
                 index = dict(zip(outer_axes, outer)) | {self.depth_block: depth_block}
                 self._tile(index, code.named(number, tiles), panel, source, sums, prefetch)
-        count, work = volume(outer_axes) * panels.count, volume(panels.depth) + costs.cycles(self.stores)
+        count, work = volume(outer_axes) * panels.count, volume(panels.depth) + costs.cycles(self.epilogue.stores)
         units = count * (tiles if self.blocking.depth_blocks == 1 else blocks)
         return costs.parts(units, count * tiles * work * (tile_size // self.lanes))
 
@@ -88,14 +86,14 @@ class _Tiling:
         self, index: dict[Axis, Dim], number: Dim, panel: Dim, source: Buffer, sums: Buffer, prefetch: Prefetch
     ) -> None:
         code, panels = self.code, self.panels
-        left, stores = substitute((self.left, self.stores), index)
+        left, stores = substitute((self.left, self.epilogue.stores), index)
         row = number * self.height
         is_full = known_factor(self.rows) % self.height == 0 or (isinstance(self.rows, int) and len(self.heights) > 1)
         depth_block = index[self.depth_block]
         is_last = at_most(self.blocking.depth_blocks - 1, depth_block)
         with code.when(is_last):
-            self._prefetch_stores(stores, row, panel * panels.width)
-        for count in self._kinds_of_panel(panel):
+            self.epilogue.prefetch(stores, row, panel * panels.width)
+        for count in self.epilogue.kinds_of_panel(panel):
             covered = count + -count % self.lanes if isinstance(count, int) else panels.width
             columns = vectors(0, covered, self.lanes)
             operands = left, self.left_rows, self.blocking.steps, source, sums, less_than(0, depth_block)
@@ -103,7 +101,7 @@ class _Tiling:
             for height in self._fitting_heights(row):
                 tile.multiply(row, height, is_full)
             with code.when(is_last):
-                self._store(stores, sums, row, panel * panels.width, count)
+                self.epilogue.store(stores, sums, row, panel * panels.width, count)
 
     def _blocks(self, tiles: Dim) -> tuple[Dim, Dim]:
         """How many blocks of rows there are, and how many tiles each has."""
@@ -126,32 +124,6 @@ class _Tiling:
 
         return prefetch
 
-    def _prefetch_stores(self, stores: tuple[Store, ...], first_row: Dim, first_column: Dim) -> None:
-        """Prefetches the lines that the stores will read and write, which then arrive during the products."""
-        if len(self.store_rows) != 1 or len(self.store_columns) != 1:
-            return
-        code, (rows,), (columns,) = self.code, self.store_rows, self.store_columns
-        for access in walk(stores):
-            if not isinstance(access, Read | Store) or access.mask or find(access.offset, Computed):
-                continue
-            if stride(access.offset, columns) == 1 and set(loops([access.offset])) == {rows, columns}:
-                for row in range(self.height):
-                    for column in range(0, self.panels.width, _LINE // access.buffer.dtype.itemsize):
-                        offset = substitute(access.offset, {rows: first_row + row, columns: first_column + column})
-                        code.ordered(Code.PREFETCH, code.element(access.buffer, offset), detail=1)
-
-    def _kinds_of_panel(self, panel: Dim) -> Iterator[Dim]:
-        """Yields the panel's number of columns: a constant in each of two branches, where it can be one."""
-        width = self.panels.width
-        if not isinstance(self.columns, int):
-            yield self.code.remaining(self.columns, panel * width, width)
-            return
-        whole, rest = divmod(self.columns, width)
-        for columns, condition in (width, less_than(panel, whole)), (rest, at_most(whole, panel)):
-            if columns and not never(condition):
-                with self.code.when(condition):
-                    yield columns
-
     def _fitting_heights(self, row: Dim) -> Iterator[int]:
         remaining = self.rows - row
         for height, lower in zip(self.heights, [*self.heights[1:], 0]):
@@ -160,17 +132,3 @@ class _Tiling:
             if not any(map(never, conditions)):
                 with self.code.when(*conditions):
                     yield height
-
-    def _store(self, stores: tuple[Store, ...], sums: Buffer, first_row: Dim, first_column: Dim, columns: Dim) -> None:
-        code, width = self.code, self.panels.width
-        with code.span(0, code.remaining(self.rows, first_row, self.height), self.height) as row:
-            stores = substitute(stores, point_at(first_row + row, self.store_rows))
-            for group in sweep(code, columns, self.lanes, width // self.lanes if isinstance(columns, int) else 1):
-                points = (
-                    {Accumulator(self.dtype): read(sums, row * width + each.places)}
-                    | point_at(first_column + each.places, self.store_columns)
-                    for each in group
-                )
-                code.store(
-                    *emit_reductions(code, tuple(store for point in points for store in substitute(stores, point)))
-                )

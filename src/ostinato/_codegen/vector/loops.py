@@ -26,6 +26,8 @@ class Machine:
     has_float16: bool = False
     has_pair_dot: bool = False
     byte_dot: Literal["none", "small", "all"] = "none"
+    has_signed_dot: bool = False
+    has_square_dot: bool = False
     index: DType = DType.int64
 
     def lanes(self, dtype: DType = DType.float32) -> int:
@@ -78,9 +80,11 @@ class Code(Enum):
     REDUCE = auto()  # vector [ADD, MULTIPLY, MIN, MAX or, of bools, OR]
     MULTIPLY_ADD = auto()  # a, b, c: the float a * b + c, fused where the processor can
 
-    # Both take a, b and c, all int32, and give c plus the products of the narrow integers in a and in b.
+    # These take a, b and c, all int32, and give c plus the products of the narrow integers in a and in b.
     PAIR_DOT = auto()  # two int16 in each
     BYTE_DOT = auto()  # four uint8 in a, four int8 in b
+    SIGNED_DOT = auto()  # four int8 in each
+    SQUARE_DOT = auto()  # [the type of a's bytes]: two rows of eight in a, two columns of eight int8 in b, 2 by 2 in c
 
     __hash__ = object.__hash__  # as DType's
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ostinato._codegen.vector.dots import bundle_of
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import merged
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, less_than, power_of_two, product
-from ostinato._symbolic.index import loops, point_at, ravel, stride, volume
+from ostinato._symbolic.index import point_at, ravel, volume
 from ostinato._symbolic.term import substitute
 
 _VECTORS = 3
@@ -41,7 +42,7 @@ class Panels:
         lanes = machine.lanes(kernel.left.dtype)
         apart = max(len(kernel.columns) - 1, 0) if _is_ragged(kernel, lanes) else 0
         groups, columns = kernel.columns[:apart], kernel.columns[apart:]
-        bundle = _bundle(kernel, machine)
+        bundle = bundle_of(kernel, machine) if is_packed_ahead(kernel) else 1
         # A product of integers needs a register of its own.
         width = _width(volume(columns), lanes, 2 if bundle > 1 and machine.registers <= 16 else _VECTORS)
         if bundle == 1:
@@ -108,19 +109,6 @@ def stored(weights: Array, dtype: DType) -> Array:
 
 def is_packed_ahead(kernel: Contraction) -> bool:
     return kernel.right.buffer.constant and isinstance(volume(kernel.batch + kernel.depth + kernel.columns), int)
-
-
-def _bundle(kernel: Contraction, machine: Machine) -> int:
-    """How many steps of depth one dot product of narrow integers takes."""
-    left, right = kernel.left, kernel.right
-    are_bytes = left.buffer.dtype in (DType.uint8, DType.int8) and right.buffer.dtype is DType.int8
-    if not (machine.has_pair_dot and are_bytes and kernel.depth and is_packed_ahead(kernel)):
-        return 1
-    last = kernel.depth[-1]
-    if stride(left.offset, last) != 1 or last in loops(left.mask):
-        return 1
-    takes_four = machine.byte_dot == "all" or (machine.byte_dot == "small" and right.buffer.is_small)
-    return math.gcd(known_factor(last.extent), 4 if takes_four and left.buffer.dtype is DType.uint8 else 2)
 
 
 def _is_ragged(kernel: Contraction, lanes: int) -> bool:

@@ -11,10 +11,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import add
 
-from ostinato._codegen.vector.emitter import Emitter, MutableExpr, as_expr, read
+from ostinato._codegen.vector.dots import SUMS
+from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
 from ostinato._codegen.vector.indices import Counter
-from ostinato._codegen.vector.loops import Code, Instruction, Type
+from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import Vector, merged, nest, sweep
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Buffer, Read, Store
@@ -117,43 +119,42 @@ class Tile:
         code = self.code
         depth, left = merged(self.depth, left)
         taps, inner = depth[:-1], depth[-1] if depth else Axis(1, "step")
-        products = len(indices) * len(self.columns)
-        unroll = _unroll(inner.extent, products)
-        # A short tile gives each of its unrolled steps sums of its own.
-        copies = unroll if left.dtype.is_float and products < _CHAINS else 1
-        zero = scalar(0, left.dtype)
-        sums = [[[code.variable(zero, each.lane) for each in self.columns] for _ in indices] for _ in range(copies)]
+        unroll = _unroll(inner.extent, len(indices) * len(self.columns))
+        sums = (
+            _PlainSums(code, left.dtype, len(indices), self.columns, unroll)
+            if self.bundle == 1
+            else SUMS[self.bundle](code, self.left.buffer.dtype, len(indices), self.columns)
+        )
         with nest(code, taps) as tap:
             rows, any_inside = _unpadded(code, [substitute(left, index | tap) for index in indices], inner)
             first = ravel(list(tap.values()), extents(taps)) * inner.extent
             with code.branch(any_inside):
                 for steps in sweep(code, inner.extent, 1, unroll):
-                    for step, own in zip(steps, itertools.cycle(sums)):
-                        self._step(own, substitute(rows, {inner: step.start}), first + step.start)
-        for row, column in itertools.product(range(len(indices)), range(len(self.columns))):
-            place = row * self.width + self.columns[column].places
-            earlier = masked(read(self.sums, place), (self.adds,))
-            code.store(Store(self.sums, place, sum((own[row][column].get() for own in sums), earlier)))
+                    for step in steps:
+                        self.prefetch(first + step.start)
+                        sums.add(substitute(rows, {inner: step.start}), self.weights, (first + step.start) * self.width)
+        for row, totals in enumerate(sums.results()):
+            for each, total in zip(self.columns, totals):
+                place = row * self.width + each.places
+                code.store(Store(self.sums, place, total + masked(read(self.sums, place), (self.adds,))))
 
-    def _step(self, sums: Sequence[Sequence[MutableExpr]], left: Sequence[Expr], step: Dim) -> None:
-        code = self.code
-        self.prefetch(step)
-        right = [read(self.weights, step * self.width + each.places) for each in self.columns]
-        if self.bundle == 1:
-            accumulate(code, sums, left, right)
-            return
-        dot = Code.PAIR_DOT if self.bundle == 2 else Code.BYTE_DOT
-        vectors = code.evaluate(*right) if dot is Code.BYTE_DOT else [self._pairs(step, each) for each in self.columns]
-        for totals, element in zip(sums, left):
-            if isinstance(element, Read):
-                words = code.view(code.element(element.buffer, element.offset), DType.int32)
-                for total, each in zip(totals, vectors):
-                    word, before = code.evaluate(Read(DType.int32, element.mask, words, 0), total.get())
-                    total.set(as_expr(code.apply(dot, word, each, before), total.lane))
 
-    def _pairs(self, step: Dim, columns: Vector) -> Instruction:
-        address = self.code.element(self.weights, step * self.width + columns.start)
-        return self.code.pure(Code.LOAD_PAIRS, Type(DType.int32, columns.width), address)
+class _PlainSums:
+    """One element at a step. A short tile gives each of its unrolled steps sums of its own."""
+
+    def __init__(self, code: Emitter, dtype: DType, rows: int, columns: Sequence[Vector], unroll: int) -> None:
+        copies, zero = unroll if dtype.is_float and rows * len(columns) < _CHAINS else 1, scalar(0, dtype)
+        self.code, self.columns = code, columns
+        self.copies = [
+            [[code.variable(zero, each.lane) for each in columns] for _ in range(rows)] for _ in range(copies)
+        ]
+        self._turns = itertools.cycle(self.copies)
+
+    def add(self, left: Sequence[Expr], weights: Buffer, start: Dim) -> None:
+        accumulate(self.code, next(self._turns), left, [read(weights, start + each.places) for each in self.columns])
+
+    def results(self) -> list[list[Expr]]:
+        return [[reduce(add, (each.get() for each in own)) for own in zip(*rows)] for rows in zip(*self.copies)]
 
 
 def _unroll(extent: Dim, products: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import sys
 from functools import cache
@@ -17,14 +18,22 @@ _LEVEL_3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popc
 _LEVEL_4 = _LEVEL_3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 # Best first, each with the features that it needs, in LLVM's words.
 _ARCHITECTURES = {"avx512": _LEVEL_4, "avx2": _LEVEL_3, "sse2": {"sse2"}, "neon": {"neon"}}
-_EXTENSIONS = {"vnni": "avx512vnni"}
+# What may be added to each architecture, likewise.
+_EXTENSIONS = {
+    "avx512": {"vnni": {"avx512vnni"}},
+    "avx2": {"avxvnni": {"avxvnni"}},
+    "sse2": {},
+    "neon": {"dotprod": {"dotprod"}, "i8mm": {"i8mm"}},
+}
+# Linux's entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2) and its bit, and macOS's sysctl.
+_ARM_FEATURES = {"dotprod": (16, 20, b"hw.optional.arm.FEAT_DotProd"), "i8mm": (26, 13, b"hw.optional.arm.FEAT_I8MM")}
 
 
 @cache
 def description() -> Description:
     for architecture in _ARCHITECTURES:
         if can_run(Target("cpu", architecture, (SYSTEM,))):
-            extensions = [name for name, feature in _EXTENSIONS.items() if feature in _host()[1]]
+            extensions = [name for name in _EXTENSIONS[architecture] if _has(architecture, name)]
             target = Target("cpu", architecture, (SYSTEM, *extensions))
             return Description(_host()[0], target, properties={"threads": usable_cores()})
     raise Unavailable(f"the processor is {platform.machine()}, but only x86-64 and 64-bit ARM are supported")
@@ -33,17 +42,28 @@ def description() -> Description:
 def can_run(target: Target) -> bool:
     if target.device != "cpu" or target.architecture not in _ARCHITECTURES or SYSTEM not in target.features:
         return False
-    extensions = {_EXTENSIONS.get(name, name) for name in target.features if name != SYSTEM}
-    return _ARCHITECTURES[target.architecture] | extensions <= _host()[1]
+    has_extensions = all(_has(target.architecture, name) for name in target.features if name != SYSTEM)
+    return _ARCHITECTURES[target.architecture] <= _host()[1] and has_extensions
 
 
-def named_target(architecture: str) -> Target:
-    """A target for this operating system. With no architecture, it is this processor's."""
-    if not architecture:
+def named_target(name: str) -> Target:
+    """A target for this operating system, such as `neon+dotprod`. With no name, it is this processor's."""
+    if not name:
         return description().target
+    architecture, *wanted = name.split("+")
     if architecture not in _ARCHITECTURES:
         raise InvalidArgument(f"{architecture!r} is not a CPU architecture. Use one of {', '.join(_ARCHITECTURES)}.")
-    return Target("cpu", architecture, (SYSTEM,))
+    known = _EXTENSIONS[architecture]
+    if unknown := [each for each in wanted if each not in known]:
+        raise InvalidArgument(
+            f"{unknown[0]!r} is not an extension of {architecture}, which has {', '.join(known) or 'none'}."
+        )
+    return Target("cpu", architecture, (SYSTEM, *(each for each in known if each in wanted)))
+
+
+def _has(architecture: str, extension: str) -> bool:
+    needed = _EXTENSIONS[architecture].get(extension)
+    return needed is not None and needed <= _host()[1]
 
 
 @cache
@@ -54,8 +74,18 @@ def _host() -> tuple[str, frozenset[str]]:
     except (ImportError, OSError) as error:
         raise Unavailable(f"llvmlite could not be loaded: {error}") from error
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return llvm.get_host_cpu_name(), frozenset({"neon"})
+        return llvm.get_host_cpu_name(), frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)})
     if not llvm.get_process_triple().startswith("x86_64"):
         return llvm.get_host_cpu_name(), frozenset()
     features = frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
     return llvm.get_host_cpu_name(), features
+
+
+def _arm_has(feature: str) -> bool:
+    """Only the system may read an ARM processor's features, and LLVM does not ask it for these."""
+    entry, bit, name = _ARM_FEATURES[feature]
+    if SYSTEM == "macos":
+        value, size = ctypes.c_int(), ctypes.c_size_t(4)
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return value.value == 1
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(entry)) >> bit & 1)

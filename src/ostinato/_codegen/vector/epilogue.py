@@ -1,0 +1,69 @@
+"""A contraction's stores, made for one tile from the sums that it left in local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ostinato._codegen.vector.emitter import Emitter, read
+from ostinato._codegen.vector.loops import Code
+from ostinato._codegen.vector.nests import merged, sweep
+from ostinato._codegen.vector.panels import Panels
+from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
+from ostinato._ir.kernel import Buffer, Contraction, Read, Store
+from ostinato._ir.scalar import Accumulator, Computed
+from ostinato._symbolic.dim import Dim, at_most, less_than, never
+from ostinato._symbolic.index import loops, point_at, stride, volume
+from ostinato._symbolic.term import find, substitute, walk
+
+_LINE = 64
+
+
+class Epilogue:
+    """For tiles of `height` rows. Its methods take its `stores`, at one point of the batch and the groups."""
+
+    def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, height: int) -> None:
+        self.code, self.width, self.height, self.dtype = code, panels.width, height, kernel.left.dtype
+        self.lanes = min(code.machine.lanes(self.dtype), panels.width)
+        self.rows, self.columns = volume(kernel.rows), volume(panels.columns)
+        self.store_rows, stores = merged(kernel.rows, with_own_axes(kernel.stores))
+        self.store_columns, self.stores = merged(panels.columns, stores)
+
+    def kinds_of_panel(self, panel: Dim) -> Iterator[Dim]:
+        """Yields the panel's number of columns: a constant in each of two branches, where it can be one."""
+        width = self.width
+        if not isinstance(self.columns, int):
+            yield self.code.remaining(self.columns, panel * width, width)
+            return
+        whole, rest = divmod(self.columns, width)
+        for columns, condition in (width, less_than(panel, whole)), (rest, at_most(whole, panel)):
+            if columns and not never(condition):
+                with self.code.when(condition):
+                    yield columns
+
+    def prefetch(self, stores: tuple[Store, ...], first_row: Dim, first_column: Dim) -> None:
+        """Prefetches the lines that the stores will read and write, which then arrive during the products."""
+        if len(self.store_rows) != 1 or len(self.store_columns) != 1:
+            return
+        code, (rows,), (columns,) = self.code, self.store_rows, self.store_columns
+        for access in walk(stores):
+            if not isinstance(access, Read | Store) or access.mask or find(access.offset, Computed):
+                continue
+            if stride(access.offset, columns) == 1 and set(loops([access.offset])) == {rows, columns}:
+                for row in range(self.height):
+                    for column in range(0, self.width, _LINE // access.buffer.dtype.itemsize):
+                        offset = substitute(access.offset, {rows: first_row + row, columns: first_column + column})
+                        code.ordered(Code.PREFETCH, code.element(access.buffer, offset), detail=1)
+
+    def store(self, stores: tuple[Store, ...], sums: Buffer, first_row: Dim, first_column: Dim, columns: Dim) -> None:
+        code, width = self.code, self.width
+        with code.span(0, code.remaining(self.rows, first_row, self.height), self.height) as row:
+            stores = substitute(stores, point_at(first_row + row, self.store_rows))
+            for group in sweep(code, columns, self.lanes, width // self.lanes if isinstance(columns, int) else 1):
+                points = (
+                    {Accumulator(self.dtype): read(sums, row * width + each.places)}
+                    | point_at(first_column + each.places, self.store_columns)
+                    for each in group
+                )
+                code.store(
+                    *emit_reductions(code, tuple(store for point in points for store in substitute(stores, point)))
+                )
