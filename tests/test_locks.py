@@ -12,9 +12,8 @@ import llvmlite.binding as llvm
 import pytest
 
 import ostinato
-from ostinato._devices.cpu.device import CpuDevice
+from ostinato._compiler import activity
 from ostinato._locks import LLVM_SEATS
-from ostinato._symbolic import term
 from tests.support import assert_close, mlp, reference, rows, session
 
 pytestmark = [
@@ -44,8 +43,8 @@ def meanwhile(work):
 
 @pytest.mark.parametrize(
     "lock",
-    [llvm.ffi.lib._lock, LLVM_SEATS[0], term._instances_lock, getattr(CpuDevice._linker, "lock", threading.Lock())],
-    ids=["llvm", "llvm_seat", "ours", "cached_property"],
+    [llvm.ffi.lib._lock, LLVM_SEATS[0], activity._lock],
+    ids=["llvm", "llvm_seat", "ours"],
 )
 def test_a_child_can_compile(lock):
     expected = reference(mlp()).run(None, rows(2))

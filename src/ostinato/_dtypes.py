@@ -1,11 +1,12 @@
 """Element types, and how kernels hold each in memory and in registers."""
 
 from enum import Enum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ostinato._lazy import cached_property
 
 Array = NDArray[Any]
 

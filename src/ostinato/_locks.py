@@ -5,7 +5,6 @@ so the parent waits for those.
 """
 
 import _imp
-import functools
 import os
 import sys
 import threading
@@ -73,26 +72,15 @@ def _is_in_our_import(innermost: FrameType) -> bool:
     is_importing = False
     for frame, _ in traceback.walk_stack(innermost):
         is_importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
-        if is_importing and _is_ours(frame.f_globals.get("__name__")):
+        if is_importing and str(frame.f_globals.get("__name__")).partition(".")[0] == "ostinato":
             return True
     return False
-
-
-def _is_ours(module: object) -> bool:
-    return str(module).partition(".")[0] == "ostinato"
 
 
 def _reopen_locks() -> None:
     _release_held()
     for lock in _locks:
         lock._at_fork_reinit()
-    if sys.version_info < (3, 12):
-        # Each cached property has a lock, for all the instances of its class.
-        modules = [module for name, module in sys.modules.items() if _is_ours(name) and module]
-        for owner in {each for module in modules for each in vars(module).values() if isinstance(each, type)}:
-            for member in vars(owner).values():
-                if isinstance(member, functools.cached_property):
-                    vars(member)["lock"] = threading.RLock()
 
 
 if hasattr(os, "register_at_fork") and sys.platform != "emscripten":

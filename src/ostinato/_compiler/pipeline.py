@@ -6,13 +6,12 @@ Model ─lower─▶ Graph ─graph passes─▶ Graph ─fuse─▶ KernelGraph
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from ostinato._compiler.activity import compiling
 from ostinato._compiler.analysis.updates import updated_inputs
 from ostinato._compiler.context import Context
 from ostinato._compiler.emit import Offer, emit
@@ -36,10 +35,8 @@ from ostinato._dtypes import Array
 from ostinato._ir.graph import Graph
 from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._ir.verifier import verify
-from ostinato._locks import new_lock
 from ostinato._onnx.model import Declaration, Model
 from ostinato._plan.plan import Example, Plan, Target
-from ostinato._symbolic.memo import clear_memos
 
 GraphPass: TypeAlias = Callable[[Graph, Context], Graph]
 KernelPass: TypeAlias = Callable[[KernelGraph, Context], KernelGraph]
@@ -66,11 +63,6 @@ REQUIRED = frozenset(
     {move_strings_to_host, schedule_sorts, schedule_scatters, narrow_to_float16, schedule, assign_memory}
 )
 
-# Compiling holds the GIL, so threads gain nothing by compiling at once. The lock also keeps the order of terms
-# deterministic.
-_lock = new_lock()
-_ALLOCATIONS_PER_COLLECTION = 100_000
-
 
 class Stage(NamedTuple):
     """The program, and the name of the pass that made it. A pass that changes nothing gives the same object."""
@@ -88,7 +80,7 @@ def compile_model(
     offer: Offer | None = None,
 ) -> Plan:
     """Adds the Plan's weights to `weights`, as bytes that may still be views of the model's own."""
-    with _compiling():
+    with compiling():
         context, lowered = Context(target, optimizes), lower_model(model, example)
         for name, program in stages(lowered, context, example):
             if os.environ.get("OSTINATO_VERIFY") == "1":
@@ -102,22 +94,9 @@ def compile_model(
         )
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """A compile makes many objects that last and few cycles, so the garbage collector's passes would find little."""
-    with _lock:
-        young, *older = gc.get_threshold()
-        gc.set_threshold(young and max(young, _ALLOCATIONS_PER_COLLECTION), *older)
-        try:
-            yield
-        finally:
-            gc.set_threshold(young, *older)
-            clear_memos()
-
-
 def output_declarations(model: Model, plan: Plan) -> tuple[Declaration, ...]:
     """The model's outputs, with the types and shapes that it leaves out. Finding them may lower it again."""
-    with _compiling():
+    with compiling():
         return inferred_outputs(model, plan)
 
 

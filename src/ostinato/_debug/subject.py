@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from ostinato._compiler.context import Context
@@ -18,6 +17,7 @@ from ostinato._ir.graph import Call, Graph, Provenance
 from ostinato._ir.instructions import RUN_NUMBERS, Check, instructions
 from ostinato._ir.interpreter import GuardFailed, Interpreter, Observer
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode
+from ostinato._lazy import cached_property
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Example, Target
 from ostinato._runtime import host

@@ -9,7 +9,6 @@ Offsets are mostly affine in the axes, but may hold any atom. No buffer that is 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from ostinato._dtypes import DType
@@ -29,6 +28,7 @@ from ostinato._ir.scalar import (
     scalar,
     undecided,
 )
+from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Atom, Axis, Dim, Range, at_most, bounds, evaluate
 from ostinato._symbolic.index import loops, stride
 from ostinato._symbolic.memo import memoized

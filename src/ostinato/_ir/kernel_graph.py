@@ -9,7 +9,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, Origin, Raise, instructions
 from ostinato._ir.kernel import Buffer, Kernel
 from ostinato._ir.schedule import Limits, Schedule
+from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Dim, Shape
 
 # Why a buffer is visible from outside: the caller owns it, writes it, reads it, or inspects it in a profile.

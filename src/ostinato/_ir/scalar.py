@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ import numpy as np
 from ostinato._dtypes import Array, DType
 from ostinato._ir.arithmetic import Arithmetic, sqrt, where
 from ostinato._ir.operators import COMPARISONS, Op, compute
+from ostinato._lazy import cached_property
 from ostinato._symbolic import dim as dims
 from ostinato._symbolic.dim import Dim, Position, Symbolic, always, less_than, negation, never
 from ostinato._symbolic.term import Term, find, transform

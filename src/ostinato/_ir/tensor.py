@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -33,6 +32,7 @@ from ostinato._ir.scalar import (
     undecided,
     within,
 )
+from ostinato._lazy import cached_property
 from ostinato._symbolic.constraints import broadcast_size, decide_same, may_differ, require, require_same
 from ostinato._symbolic.dim import Dim, Shape, maximum, minimum, product, same, terms
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols

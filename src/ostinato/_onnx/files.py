@@ -9,11 +9,11 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from ostinato._errors import InvalidGraph, NoSuchFile, OstinatoError
+from ostinato._lazy import cached_property
 
 IN_MEMORY = "the model given as bytes"
 

@@ -6,7 +6,6 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
 from ostinato._ir.instructions import Origin
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Plan
 from ostinato._profiler.entries import Entry, Launched, Path, Reading, Reduction, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.table import CAPTURED, costs_of

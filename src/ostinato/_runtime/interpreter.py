@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from ostinato._ir.instructions import RUN_NUMBERS, Assign, Branch, Check, Loop, Raise, instructions
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Block, DeviceOperand, HostCall, Instruction, Plan, Readback, Segment, steps
 from ostinato._runtime.borrowing import Borrowable
 from ostinato._runtime.formula import Formula, Values, formula, shapes_formula

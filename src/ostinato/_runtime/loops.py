@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from ostinato._ir.instructions import Assign, Loop
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Instruction, Segment
 from ostinato._runtime.shape_matcher import Symbols
 from ostinato._runtime.sizing import Sized, Stage

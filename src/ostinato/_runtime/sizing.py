@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program, Segment, Step
 from ostinato._runtime.formula import Formula, Values, formula
 from ostinato._runtime.memo import Memo

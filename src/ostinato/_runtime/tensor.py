@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from ostinato._devices.device import Device, Queue
 from ostinato._dtypes import Array
 from ostinato._errors import out_of_memory
+from ostinato._lazy import cached_property
 from ostinato._locks import new_lock
 from ostinato._plan.plan import Slot
 

@@ -6,12 +6,12 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
+from ostinato._lazy import cached_property
 from ostinato._onnx.files import IN_MEMORY, Folder, OpenFile, naming, open_file
 from ostinato._onnx.foreign import foreign_kind
 from ostinato._onnx.model import Model

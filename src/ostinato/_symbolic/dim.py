@@ -12,11 +12,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar, Union
 
+from ostinato._lazy import cached_property
 from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, postorder
 
@@ -136,9 +138,28 @@ class Table(dict[Dim, T]):
 
 
 class Atom(Symbolic):
-    @cached_property
-    def order(self) -> tuple[str, int]:
-        return getattr(self, "name", "~"), next(_serial)
+    """`order` sorts a polynomial's terms: by name, nesting depth and a hash of the structure.
+
+    It must not depend on what else the process has compiled. Age decides only between atoms with an opaque field.
+    """
+
+    order: ClassVar[tuple[str, int, int, int]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        depth, structure = 0, []
+        for field in self.fields:
+            if isinstance(field, str):
+                structure.append(zlib.crc32(field.encode(errors="replace")))
+            elif isinstance(field, int | Symbolic):
+                for factors, coefficient in terms(field):
+                    depth = max([depth, *(atom.order[1] + 1 for atom in factors)])
+                    structure += [coefficient, *(atom.order[2] for atom in factors)]
+            else:
+                depth, structure = 0, []
+                break
+            structure.append(0)
+        self.__dict__["order"] = getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)
 
 
 class Symbol(Atom):
@@ -493,7 +514,7 @@ def _extremum(greatest: bool, first: Dim, second: Dim) -> Dim:
     return Extremum(greatest, first, second)
 
 
-def _sort_key(dim: Dim) -> tuple[bool, list[tuple[list[tuple[str, int]], int]]]:
+def _sort_key(dim: Dim) -> tuple[bool, list[object]]:
     return isinstance(dim, int), [([atom.order for atom in factors], c) for factors, c in terms(dim)]
 
 

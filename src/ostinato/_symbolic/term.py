@@ -9,8 +9,6 @@ from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 
-from ostinato._locks import new_lock
-
 T = TypeVar("T")
 Leaf = TypeVar("Leaf", bound="Term")
 Vertex = TypeVar("Vertex", bound=Hashable)
@@ -24,7 +22,6 @@ class _Entry(weakref.ref[Any]):
 
 
 _instances: dict[tuple[object, ...], _Entry] = {}
-_instances_lock = new_lock()
 _class_numbers = itertools.count()
 # Looking a class up here is several times quicker than `isinstance`, which calls a metaclass.
 _term_classes: set[type] = set()
@@ -65,9 +62,9 @@ class Interned(type):
         created.__post_init__()
         entry = _Entry(created, _forget)
         entry.key = key
-        with _instances_lock:
-            while (instance := _instances.setdefault(key, entry)()) is None:
-                _forget(entry)
+        # Both steps are atomic, so threads that race get the same instance.
+        while (instance := _instances.setdefault(key, entry)()) is None:
+            _forget(entry)
         return instance
 
     def _completed(cls, fields: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:

@@ -7,8 +7,6 @@ split, the tiles are assigned to the parts round-robin.
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.wgsl.clusters import Cluster
 from ostinato._codegen.wgsl.pointwise import store_sums
@@ -19,6 +17,7 @@ from ostinato._dtypes import DType
 from ostinato._ir.kernel import NORM, PEAK, Attention, Read
 from ostinato._ir.operators import ZeroedRows
 from ostinato._ir.scalar import Accumulator, masked
+from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._symbolic.index import point_at, unravel, volume
 from ostinato._symbolic.term import Term, substitute

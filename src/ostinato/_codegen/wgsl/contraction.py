@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.wgsl import tiling
 from ostinato._codegen.wgsl.operands import BlockOperands, DenseOperands
@@ -14,6 +12,7 @@ from ostinato._codegen.wgsl.tiles import Problem, Tile
 from ostinato._codegen.wgsl.vectorization import LANES, local
 from ostinato._heuristics import typical
 from ostinato._ir.kernel import Buffer, Contraction, Product
+from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import ceil_divide
 from ostinato._symbolic.index import point_at, volume
 from ostinato._symbolic.term import substitute

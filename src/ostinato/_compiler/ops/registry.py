@@ -16,10 +16,10 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 from ostinato._errors import Unsupported
+from ostinato._lazy import cached_property
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

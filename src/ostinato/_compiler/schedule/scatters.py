@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import pairwise
 
 from ostinato._codegen.backend import Hardware
@@ -24,6 +24,7 @@ from ostinato._ir.operators import Op, identity
 from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import Checked, Computed, Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
+from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Axis, Dim, Shape, bounds, ceil_divide, less_than, maximum, minimum, product
 from ostinato._symbolic.index import at, axes_of, extents, loops, ravel, unravel, volume
 from ostinato._symbolic.term import transform

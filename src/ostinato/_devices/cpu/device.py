@@ -6,7 +6,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ostinato._devices.cpu.pool import Replay, ThreadPool, pool_of
 from ostinato._devices.device import NEVER_SET, Description, Launch, StopFlag, Work, address_of
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program, Slot, Target
 
 _ALIGNMENT = 64

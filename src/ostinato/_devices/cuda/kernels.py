@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -16,6 +15,7 @@ from cuda.bindings import driver as cuda
 from ostinato._devices.cuda.driver import Context, checked
 from ostinato._devices.cuda.memory import Memory
 from ostinato._devices.device import Work
+from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program
 
 # Triton gives every kernel two more pointers than its source shows, to scratch memory that ours do not use.

@@ -6,7 +6,6 @@ A large array crosses in pieces: several threads copy one piece on the host whil
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 from ostinato._devices.cpu.copying import Copier
@@ -14,6 +13,7 @@ from ostinato._devices.cuda.memory import Memory, mapped
 from ostinato._devices.cuda.stream import Stream
 from ostinato._devices.device import address_of
 from ostinato._dtypes import Array
+from ostinato._lazy import cached_property
 
 # The bus is idle while the first piece is staged, and each piece costs microseconds to start. So pieces grow.
 _FIRST_PIECE_BYTES, _MOST_PIECE_BYTES = 512 << 10, 4 << 20
