@@ -172,6 +172,9 @@ class WebGpuDevice {
     for (const pieces of this.#allocated) this.free(pieces);
     this.#queue.release();
     this.#kernels.clear();
+    // A browser frees destroyed buffers only as it retires later work, and there may never be any.
+    this.#connection.device.queue.submit([]);
+    this.#connection.device.queue.onSubmittedWorkDone().catch(() => {});
   }
 
   /** A dispatch may not bind one writable buffer twice. @param {number} binding */
