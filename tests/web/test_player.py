@@ -201,6 +201,37 @@ def test_tensors_stay_on_the_gpu(tab, sites):
     assert_close(got[2], [2 * x, 4 * x, 2 * x, 8 * x], 0)
 
 
+def test_release_destroys_every_buffer_and_has_the_browser_retire_them(tab, sites):
+    script = """const { createBuffer } = GPUDevice.prototype, { destroy } = GPUBuffer.prototype;
+        const { submit } = GPUQueue.prototype, [made, destroyed, retired] = [[], [], new Set()];
+        GPUDevice.prototype.createBuffer = function (options) {
+          return made[made.length] = createBuffer.call(this, options);
+        };
+        GPUBuffer.prototype.destroy = function () { destroyed.push(this); destroy.call(this); };
+        GPUQueue.prototype.submit = function (work) {
+          for (const buffer of destroyed) retired.add(buffer);
+          submit.call(this, work);
+        };
+        const session = await open("webgpu");
+        for (const feed of feeds) await session.run(feed);
+        await session.release();
+        [GPUDevice.prototype.createBuffer, GPUBuffer.prototype.destroy] = [createBuffer, destroy];
+        GPUQueue.prototype.submit = submit;
+        return made.map((buffer) => retired.has(buffer));"""
+    assert set(tab.run(sites(mlp()), script, feeds=[rows(1), rows(70)])) == {True}
+
+
+def test_a_scalar_may_be_fed_as_one_element(tab, sites, web_provider):
+    model = build(
+        "g (float[2] x, float k, int64 n) => (float[N] y) { s = Mul(x, k)  u = Unsqueeze(n, at)  y = Tile(s, u) }",
+        at=np.array([0]),
+    )
+    feed = {"x": np.float32([1, 2]), "k": np.float32([3]), "n": np.array(2)}
+    feeds = [feed, {**feed, "n": np.array([[2]])}]
+    got = tab.run(sites(model), RUN_EACH, provider=web_provider, feeds=feeds, model=None)
+    assert_close(got, expected(model, [feed, feed]), 0)
+
+
 def test_a_lost_device_is_named_and_the_next_session_gets_another(tab, sites):
     error, y = tab.run(
         sites(mlp()),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ostinato._codegen.backend import Backend, Hardware, backend_for
@@ -21,10 +21,14 @@ class Remark:
 
 @dataclass(eq=False)
 class Context:
-    """Unless it `optimizes`, each node's result is stored, and only the required passes run."""
+    """Unless it `optimizes`, each node's result is stored, and only the required passes run.
+
+    `shared` names the inputs that are updated in place.
+    """
 
     target: Target
     optimizes: bool = True
+    shared: Collection[str] = ()
     remarks: list[Remark] = field(default_factory=list)
 
     def __post_init__(self) -> None:

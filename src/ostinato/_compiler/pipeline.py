@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from ostinato._compiler.activity import compiling
 from ostinato._compiler.analysis.updates import updated_inputs
+from ostinato._compiler.appending import append_in_place
 from ostinato._compiler.context import Context
 from ostinato._compiler.emit import Offer, emit
 from ostinato._compiler.fusion import fuse
@@ -36,7 +37,7 @@ from ostinato._ir.graph import Graph
 from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._ir.verifier import verify
 from ostinato._onnx.model import Declaration, Model
-from ostinato._plan.plan import Example, Plan, Target
+from ostinato._plan.plan import APPENDS, Example, Plan, Target
 
 GraphPass: TypeAlias = Callable[[Graph, Context], Graph]
 KernelPass: TypeAlias = Callable[[KernelGraph, Context], KernelGraph]
@@ -81,7 +82,11 @@ def compile_model(
 ) -> Plan:
     """Adds the Plan's weights to `weights`, as bytes that may still be views of the model's own."""
     with compiling():
-        context, lowered = Context(target, optimizes), lower_model(model, example)
+        lowered = lower_model(model, example)
+        if APPENDS in target.features:
+            lowered, shared = append_in_place(lowered)
+            example = replace(example or Example({}), shared=shared)
+        context = Context(target, optimizes, example.shared if example else ())
         for name, program in stages(lowered, context, example):
             if os.environ.get("OSTINATO_VERIFY") == "1":
                 verify(program, after=name)

@@ -93,6 +93,10 @@ def instructions(block: tuple[T, ...]) -> Iterator[T]:
             yield from instructions(instruction.body)
 
 
+# The runtime binds it to 1 where the inputs that a Plan appends to must keep their contents.
+KEEPS_PREFIXES = Symbol("<keeps prefixes>", 0, 1)
+
+
 def capacity(group: int) -> Symbol:
     """The symbol for the capacity of a group of growable tensors, which the runtime binds."""
     return Symbol(f"<capacity {group}>")
@@ -103,4 +107,4 @@ def is_capacity(size: Dim) -> bool:
 
 
 def is_runtime_symbol(name: str) -> bool:
-    return name in RUN_NUMBERS or is_capacity(Symbol(name))
+    return name in (*RUN_NUMBERS, KEEPS_PREFIXES.name) or is_capacity(Symbol(name))

@@ -20,6 +20,8 @@ Location: TypeAlias = int | str
 
 # Features of a target: its steps have candidate variants to tune, and its products round float32 operands to float16.
 TUNED, FLOAT16 = "tuned", "fp16"
+# Its Plans append to their inputs in place wherever they can, without being asked to by an example.
+APPENDS = "appends"
 
 
 @dataclass(frozen=True)

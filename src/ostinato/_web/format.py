@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from ostinato._ir.instructions import Origin, instructions
-from ostinato._plan.plan import HostCall, Plan
+from ostinato._plan.plan import APPENDS, HostCall, Plan, Target
 from ostinato._plan.schema import encode_signature
 from ostinato._plan.signature import Signature
 
@@ -15,6 +16,11 @@ Json: TypeAlias = dict[str, Any]
 
 def to_bytes(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def web_target(provider: str, architecture: str = "", features: Sequence[str] = ()) -> Target:
+    """On WebAssembly, an engine's features change only the binary."""
+    return Target(provider, architecture, (APPENDS,) if provider == "wasm" else tuple(features))
 
 
 def host_nodes(plan: Plan) -> list[Origin]:

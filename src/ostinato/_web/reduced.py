@@ -23,7 +23,7 @@ from ostinato._storage.cache import Cache
 from ostinato._storage.source import ModelFiles
 from ostinato._symbolic.term import postorder
 from ostinato._types import TensorType
-from ostinato._web.format import Json, host_nodes, signature_json, to_bytes
+from ostinato._web.format import Json, host_nodes, signature_json, to_bytes, web_target
 from ostinato._web.parts import part_json, write_kernels, write_weights
 from ostinato._web.site import Site, operator_name
 
@@ -41,7 +41,7 @@ def export_reduced(path: Path, site: Site, providers: Sequence[str], feeds: Sequ
     compiled_models, declined = {}, {}
     for provider in providers:
         try:
-            compiled_models[provider] = _compiled(files, Target(provider), examples, cache)
+            compiled_models[provider] = _compiled(files, web_target(provider), examples, cache)
         except Unsupported as error:
             if provider == "wasm" or "wasm" not in providers:
                 raise

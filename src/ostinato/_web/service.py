@@ -15,13 +15,13 @@ import numpy as np
 from ostinato._compiler.pipeline import compile_model, output_declarations
 from ostinato._dtypes import Array, DType
 from ostinato._errors import NoSuchFile, OstinatoError
-from ostinato._plan.plan import Example, Target
+from ostinato._plan.plan import Example
 from ostinato._plan.values import ATTRIBUTES
 from ostinato._runtime import host
 from ostinato._storage.bundle import weight_keys
 from ostinato._storage.signature import signature_of
 from ostinato._storage.source import parse
-from ostinato._web.format import Json, signature_json, to_bytes
+from ostinato._web.format import Json, signature_json, to_bytes, web_target
 from ostinato._web.parts import part_json, write_kernels, write_weights
 
 
@@ -46,8 +46,7 @@ def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings
 
     parsed = parse(model, given["name"], external_data, dict(given["dimensions"]))
     provider, architecture, features = given["target"]
-    # On WebAssembly, features change only the binary.
-    target = Target(provider, architecture, tuple(features) if provider == "webgpu" else ())
+    target = web_target(provider, architecture, features)
     weights: dict[str, Array] = {}
     plan = compile_model(parsed, target, weights, given["example"] and _example(given["example"]))
     known = set(given["weights"])

@@ -1,6 +1,7 @@
 """Turns a concatenation into maps that select among its parts, so that it can be fused like any other map.
 
-It stays a concatenation if it has to be stored anyway, and the kernels of its parts can write them in place.
+It stays a concatenation if it has to be stored anyway, and the kernels of its parts can write them in place. So
+does one that appends to a shared input, which is in place already.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from ostinato._compiler.context import Context
 from ostinato._ir.graph import Graph
 from ostinato._ir.primitives import Concatenation
-from ostinato._ir.tensor import Map, Value
+from ostinato._ir.tensor import Map, Parameter, Value
 
 
 def decompose_concatenations(graph: Graph, context: Context) -> Graph:
@@ -18,7 +19,9 @@ def decompose_concatenations(graph: Graph, context: Context) -> Graph:
     def decomposed(value: Value, original: Value) -> Value:
         if not isinstance(value, Concatenation) or (original in stored and _copied_parts(value) <= 1):
             return value
-        return value.decomposed()
+        first = value.parts[0]
+        is_append = original in graph.results and isinstance(first, Parameter) and first.name in context.shared
+        return value if is_append else value.decomposed()
 
     return graph.rewritten(decomposed)
 

@@ -1,9 +1,10 @@
 // The memory that a Plan runs in, and the records that are bound to it.
 
-import { invalidArgument } from "./errors.mjs";
+import { Fault } from "./errors.mjs";
+import { Growables } from "./growable.mjs";
 import { LruCache } from "./lru-cache.mjs";
 
-/** @import { Location, Segment } from "./format.mjs" */
+/** @import { Location, Plan, Segment } from "./format.mjs" */
 /** @import { Recording } from "./internal.mjs" */
 /** @import { CompiledModel } from "./compiled-model.mjs" */
 /** @import { Binding, Sized } from "./stage.mjs" */
@@ -32,11 +33,12 @@ export class Arena {
   /** Those whose fault words have not been read since their segments were launched. @type {Set<ControlBlock>} */
   #unchecked = new Set();
 
-  /** @param {CompiledModel} compiled @param {Records} records */
-  constructor(compiled, records) {
+  /** @param {CompiledModel} compiled @param {Records} records @param {Plan} plan */
+  constructor(compiled, records, plan) {
     this.#compiled = compiled;
     this.#device = compiled.device;
     this.#records = records;
+    this.growables = new Growables(plan, this, compiled.device);
   }
 
   /** A slot's memory. If it has to grow, its contents and the records that use it are lost. @param {number} slot @param {number} capacity */
@@ -93,11 +95,12 @@ export class Arena {
     const first = codes.findIndex(Boolean);
     if (first < 0) return;
     for (const control of unchecked) this.#device.write(control.fault, new Uint8Array(4));
-    throw invalidArgument(`${unchecked[first].faults.get(codes[first])}`);
+    throw new Fault(`${unchecked[first].faults.get(codes[first])}`);
   }
 
   /** Frees everything. The next run starts as the first did. */
   clear() {
+    this.growables.evict();
     this.#records.drop((bound) => bound.arena === this);
     for (const { memory } of this.#slots.values()) this.#device.free(memory);
     for (const { table, fault } of this.#controlBlocks.values())

@@ -15,6 +15,14 @@ export class Declined extends OstinatoError {
   }
 }
 
+/** A kernel has met a bad index. */
+export class Fault extends OstinatoError {
+  /** @param {string} message */
+  constructor(message) {
+    super("InvalidArgument", message);
+  }
+}
+
 /** @param {string} message */
 export function invalidArgument(message) {
   return new OstinatoError("InvalidArgument", message);

@@ -1,14 +1,14 @@
 // Executes one Plan's traces on the device, for one run.
 
 import { bytesOf, fromKernelBytes, toKernelBytes, volume } from "./dtypes.mjs";
-import { invalidArgument, OstinatoError } from "./errors.mjs";
+import { Fault, invalidArgument, OstinatoError } from "./errors.mjs";
 import { explain } from "./interpreter.mjs";
 import { Pacer } from "./pacer.mjs";
-import { requireFit, send, toOnnxValue } from "./results.mjs";
+import { requireFit, send, sendPrefix, toOnnxValue } from "./results.mjs";
 import { topOfClass } from "./sizes.mjs";
 
 /** @import { Arena } from "./arena.mjs" */
-/** @import { Fetch, HostCall, Operand } from "./format.mjs" */
+/** @import { Fetch, HostCall, Operand, Stored } from "./format.mjs" */
 /** @import { Bytes, Dense, Value } from "./internal.mjs" */
 /** @import { CompiledModel } from "./compiled-model.mjs" */
 /** @import { Timing } from "./profile.mjs" */
@@ -44,6 +44,19 @@ export class Executor {
 
   /** @param {Sizes} start @returns {Promise<Outcome>} */
   async execute(start) {
+    const { growables } = this.#arena;
+    growables.admit(this.#run.feeds);
+    for (;;) {
+      const outcome = await this.#follow(growables.bind(start)).catch((error) => {
+        if (!(error instanceof Fault && growables.retryOnCopies())) throw error;
+      });
+      if (outcome) return outcome;
+      this.#run.timings?.splice(0);
+    }
+  }
+
+  /** Nothing, if the run must start again with more room. @param {Sizes} start @returns {Promise<Outcome | undefined>} */
+  async #follow(start) {
     const traces = this.#interpreter.traces(start);
     let trace = traces.next().value;
     // Inputs that are refused at once must not make the arena grow.
@@ -77,8 +90,9 @@ export class Executor {
         case "requirement":
         case "guard":
           await this.#arena.synchronize();
-          if (exit.kind === "requirement") throw invalidArgument(explain(exit, sizes));
-          return { reason: explain(exit, sizes), sizes };
+          if (exit.kind === "guard") return { reason: explain(exit, sizes), sizes };
+          if (this.#arena.growables.growFor(exit, sizes)) return;
+          throw invalidArgument(explain(exit, sizes));
       }
       trace = traces.next(learned).value;
     }
@@ -86,8 +100,11 @@ export class Executor {
 
   async #copyInputs() {
     const { device } = this.#compiled;
-    const { inputs, dims: rows } = this.#interpreter.plan;
-    for (const [name, operand] of inputs) {
+    const rows = this.#interpreter.plan.dims;
+    await this.#arena.growables.load(
+      async (name) => /** @type {Dense} */ (await onHost(this.#run.feeds.get(name) ?? null)),
+    );
+    for (const [name, operand] of this.#interpreter.copied) {
       if (operand.kind !== "stored") continue;
       const feed = /** @type {Dense} */ (this.#run.feeds.get(name));
       const room = feed.dims.map((size, axis) => (rows[operand.shape[axis]][0] === "symbol" ? topOfClass(size) : size));
@@ -162,7 +179,7 @@ export class Executor {
       const { dtype, location } = operand;
       const dims = sizes.shape(operand.shape);
       const feed = typeof location === "number" ? /** @type {Dense} */ (fed(location)) : undefined;
-      if (feed && !feed.onGpu) return { dtype, dims, data: feed.data.slice(0, bytesOf(dtype, dims)) };
+      if (feed && !feed.onGpu && !feed.prefix) return { dtype, dims, data: feed.data.slice(0, bytesOf(dtype, dims)) };
       isRemote = true;
       return { dtype, dims, data: this.#compiled.device.read(this.#arena.memory(location), bytesOf(dtype, dims)) };
     });
@@ -179,11 +196,18 @@ export class Executor {
       return { name, destination, operand, output };
     });
     // Nothing is copied into the caller's memory unless the run has succeeded and every output fits.
-    if (wanted.some(({ destination }) => typeof destination !== "string")) await this.#arena.synchronize();
+    const { outputs, plan } = this.#interpreter;
+    const mustWait = plan.inPlace.length || wanted.some(({ destination }) => typeof destination !== "string");
+    if (mustWait) await this.#arena.synchronize();
     for (const { name, destination, output } of wanted) {
       if (typeof destination !== "string") requireFit(device, name, output, destination);
     }
-    const sent = wanted.map(({ destination, operand, output }) => {
+    const prefixes = await this.#arena.growables.commit((name) =>
+      sizes.shape(/** @type {Stored} */ (outputs.get(name)).shape),
+    );
+    const sent = wanted.map(({ name, destination, operand, output }) => {
+      const prefix = prefixes.get(name);
+      if (prefix && output) return () => sendPrefix(output.dtype, prefix, destination);
       if (operand.kind === "stored" && output)
         return send(device, this.#arena.memory(operand.location), output, destination);
       return async () => toOnnxValue((await this.#gather([operand], sizes))[0]);
@@ -197,7 +221,8 @@ export class Executor {
 /** @param {Value} value @returns {Promise<Value>} */
 async function onHost(value) {
   if (Array.isArray(value)) return Promise.all(value.map(onHost));
-  if (!value || "keys" in value || !value.onGpu) return value;
-  const { dtype, dims, onGpu } = value;
-  return { dtype, dims, data: toKernelBytes(dtype, await onGpu.getData(), volume(dims)) };
+  if (!value || "keys" in value) return value;
+  const { dtype, dims, onGpu, prefix } = value;
+  if (prefix) return { dtype, dims, data: prefix.whole.read(prefix.dims) };
+  return onGpu ? { dtype, dims, data: toKernelBytes(dtype, await onGpu.getData(), volume(dims)) } : value;
 }

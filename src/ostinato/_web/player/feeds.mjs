@@ -3,7 +3,7 @@
 import { bytesOf, roundUp, toKernelBytes, volume } from "./dtypes.mjs";
 import { invalidArgument, listed } from "./errors.mjs";
 import { COPY_SRC } from "./readback.mjs";
-import { arrayName, Tensor } from "./tensor.mjs";
+import { arrayName, prefixOf, Tensor } from "./tensor.mjs";
 
 /** @import { Signature, TensorType, ValueType } from "./format.mjs" */
 /** @import { Dense, Value } from "./internal.mjs" */
@@ -35,6 +35,20 @@ export function acceptFeeds({ inputs, defaults }, feeds) {
 export function shapesOf({ inputs }, feeds) {
   const containers = new Set(inputs.filter(({ type }) => type && type.kind !== "tensor").map(({ name }) => name));
   return new Map([...feeds].map(([name, x]) => [name, containers.has(name) ? null : /** @type {Dense} */ (x).dims]));
+}
+
+/**
+ * With a scalar for each tensor of one element that is fed as one, or null if there are none.
+ * @param {Signature} signature @param {Map<string, Value>} feeds @returns {Map<string, Value> | null}
+ */
+export function withScalars({ inputs }, feeds) {
+  const scalars = inputs.flatMap(({ name, type }) => {
+    const feed = /** @type {Dense} */ (feeds.get(name));
+    const isWrapped =
+      type?.kind === "tensor" && type.shape?.length === 0 && feed.dims.length && volume(feed.dims) === 1;
+    return isWrapped ? [/** @type {const} */ ([name, { ...feed, dims: [] }])] : [];
+  });
+  return scalars.length ? new Map([...feeds, ...scalars]) : null;
 }
 
 /** Those of another build, or of onnxruntime, count too. @param {any} value */
@@ -82,6 +96,8 @@ function acceptTensor(subject, tensor, declared) {
     checkBuffer(subject, tensor.gpuBuffer, bytesOf(dtype, dims), COPY_SRC);
     return { dtype, dims, data: [], onGpu: { gpuBuffer: tensor.gpuBuffer, getData: () => tensor.getData() } };
   }
+  const prefix = prefixOf(tensor);
+  if (prefix?.dims.join() === dims.join()) return { dtype, dims, data: [], prefix };
   // Its fields may have changed since it was made, or its buffer may have gone to a worker.
   const { data } = new Tensor(dtype, tensor.data, dims);
   return { dtype, dims, data: dtype === "string" ? [...data] : toKernelBytes(dtype, data, volume(dims)) };

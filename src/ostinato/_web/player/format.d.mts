@@ -84,12 +84,20 @@ export type Instruction =
   | { kind: "loop"; condition: Dim; body: Instruction[] }
   | { kind: "refusal"; exception: string; message: string };
 
+/** An input whose slot is its `output`'s too. It is laid out as if `axis` had the size of its group's capacity. */
+export interface SharedBuffer {
+  output: string;
+  axis: number;
+  group: number;
+}
+
 export interface Plan {
   dims: DimRow[];
   inputs: [string, Operand][];
   outputs: [string, Operand][];
   body: Instruction[];
   complete: boolean;
+  inPlace: [string, SharedBuffer][];
 }
 
 export interface TensorType {

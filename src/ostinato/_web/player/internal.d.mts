@@ -2,16 +2,18 @@
 
 import type { CompiledModel } from "./compiled-model.mjs";
 import type { HostCall } from "./format.mjs";
+import type { Prefix } from "./growable.mjs";
 import type { InferenceSession } from "./ostinato.mjs";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
 
-/** A tensor as kernels hold it: NumPy's bytes, or strings. One that is on the GPU has `onGpu` in their place. */
+/** A tensor as kernels hold it: NumPy's bytes, or strings. One that is on a device has `onGpu` or `prefix` instead. */
 export interface Dense {
   dtype: string;
   dims: readonly number[];
   data: Bytes | string[];
   onGpu?: { gpuBuffer: GPUBuffer; getData(): Promise<ArrayBufferView> };
+  prefix?: Prefix;
 }
 
 /** A tensor, a sequence, a map, or an optional that is empty. */
@@ -35,6 +37,8 @@ export interface Recording {
 export interface Device<Memory = any> {
   readonly provider: "webgpu" | "wasm";
   readonly description: { type: string; name: string; architecture: string; features: string[] };
+  /** It has always finished, so its memory can be read at any time. */
+  readonly isSynchronous?: boolean;
   /** The kernels that are `certain` to run may be compiled at once. */
   addKernels(binary: Bytes, certain: string[]): Promise<void>;
   prepare(kernels: string[]): Promise<void>;
@@ -66,6 +70,8 @@ export interface Example {
 export interface Source {
   /** By provider, the reasons that are known before its device is opened. */
   declined?: Record<string, string>;
+  /** It has all the Plans that it will ever have. */
+  isExported?: boolean;
   fill(compiled: CompiledModel): Promise<void>;
   extend(compiled: CompiledModel, example: Example, reason: string): Promise<void>;
   /** Remembers that a compiled model's provider cannot compute the model, so that a later visit need not find out. */

@@ -24,8 +24,11 @@ export class Interpreter {
   constructor(plan) {
     this.plan = plan;
     this.outputs = new Map(plan.outputs);
+    const shared = new Map(plan.inPlace);
+    /** The inputs that no output overwrites. */
+    this.copied = plan.inputs.filter(([name]) => !shared.has(name));
     /** The input that a slot, or a name on the host, holds. */
-    this.fed = new Map(plan.inputs.map(([name, each]) => [each.kind === "held" ? each.name : each.location, name]));
+    this.fed = new Map(this.copied.map(([name, each]) => [each.kind === "held" ? each.name : each.location, name]));
   }
 
   /**

@@ -1,11 +1,15 @@
-// Mutex a model.json of format 1 into what the player reads of format 2. Format 1 never held a host call.
+// Turns a model.json of format 1 into what the player reads of format 2. Format 1 never held a host call.
 
 /** @import { Instruction, Model } from "./format.mjs" */
 
 /** @param {any} model @returns {Model} */
 export function fromFormat1(model) {
   const providers = Object.entries(model.providers).map(([name, part]) => {
-    const plans = part.plans.map((/** @type {any} */ plan) => ({ ...plan, body: plan.body.map(migrated) }));
+    const plans = part.plans.map((/** @type {any} */ plan) => ({
+      ...plan,
+      inPlace: [],
+      body: plan.body.map(migrated),
+    }));
     return [name, { ...part, plans }];
   });
   return { ...model, format: 2, providers: Object.fromEntries(providers) };

@@ -52,11 +52,11 @@ export function outputLocations({ preferredOutputLocation: preferred = "cpu" }, 
   const given = typeof preferred === "string" ? outputs.map((name) => [name, preferred]) : Object.entries(preferred);
   const locations = new Map(outputs.map((name) => [name, "cpu"]));
   for (const [name, location] of given) {
-    requireOutput(name, locations);
     if (!LOCATIONS.includes(location)) {
       throw invalidArgument(`preferredOutputLocation is '${location}', but it takes ${listed(LOCATIONS)}.`);
     }
-    locations.set(name, location);
+    // As in onnxruntime, a name that is no output's is ignored.
+    if (locations.has(name)) locations.set(name, location);
   }
   return locations;
 }

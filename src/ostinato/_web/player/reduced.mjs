@@ -45,6 +45,7 @@ export function exportedSource(text, name, url, options) {
   };
   return {
     declined: model.declined,
+    isExported: true,
     async fill(compiled) {
       const { provider } = compiled.device;
       if (!model.providers[provider]) throw new OstinatoError("Unavailable", `${name} was exported without it.`);

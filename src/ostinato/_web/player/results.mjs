@@ -4,8 +4,9 @@ import { bytesOf, fromKernelBytes, isPacked, viewBytes } from "./dtypes.mjs";
 import { invalidArgument } from "./errors.mjs";
 import { checkBuffer } from "./feeds.mjs";
 import { COPY_DST } from "./readback.mjs";
-import { Tensor } from "./tensor.mjs";
+import { lazyTensor, Tensor } from "./tensor.mjs";
 
+/** @import { Prefix } from "./growable.mjs" */
 /** @import { Dense, Device, Value } from "./internal.mjs" */
 
 /** Where an output goes: into this tensor, or into a new one in that place. @typedef {Tensor | string} Destination */
@@ -33,6 +34,14 @@ export function requireFit(device, name, output, tensor) {
   if (tensor.location !== "gpu-buffer") return;
   if (!device.copyToBuffer) throw invalidArgument(`the tensor for ${subject} is on the GPU, but the session is not.`);
   checkBuffer(subject, tensor.gpuBuffer, bytesOf(dtype, dims), COPY_DST);
+}
+
+/** @param {string} dtype @param {Prefix} prefix @param {Destination} destination */
+export function sendPrefix(dtype, prefix, destination) {
+  const tensor = lazyTensor(dtype, prefix);
+  if (typeof destination === "string") return tensor;
+  viewBytes(destination.data).set(viewBytes(tensor.data));
+  return destination;
 }
 
 /**

@@ -3,7 +3,7 @@
 import { Arena, Records } from "./arena.mjs";
 import { isNamed, OstinatoError } from "./errors.mjs";
 import { Executor } from "./executor.mjs";
-import { shapesOf } from "./feeds.mjs";
+import { shapesOf, withScalars } from "./feeds.mjs";
 import { hostNodesIn, valuesLearned } from "./interpreter.mjs";
 
 /** @import { Run } from "./executor.mjs" */
@@ -32,7 +32,11 @@ export class Runtime {
     const count = this.#counts.replays + this.#counts.eagerRuns;
     const runNumbers = this.#firstNumbers.map((first) => (first + count) % 2 ** 31);
     this.#counts[run.graphId < 0 ? "eagerRuns" : "replays"]++;
-    const shapes = shapesOf(compiled.signature, run.feeds);
+    let shapes = shapesOf(compiled.signature, run.feeds);
+    const feeds = compiled.source.isExported && withScalars(compiled.signature, run.feeds);
+    if (feeds && !compiled.interpreters.some((each) => each.start(shapes, runNumbers))) {
+      [run, shapes] = [{ ...run, feeds }, shapesOf(compiled.signature, feeds)];
+    }
     /** @type {Map<Interpreter, {reason: string, sizes: Sizes}>} */
     const failedGuards = new Map();
     for (let previous; ; ) {
@@ -62,13 +66,14 @@ export class Runtime {
 
   release() {
     this.#records.drop(() => true);
+    for (const arena of this.#arenas.values()) arena.growables.evict();
     this.#arenas.clear();
     this.compiled.device.release();
   }
 
   /** @param {Run} run @param {Interpreter} interpreter @param {Sizes} start */
   async #attempt(run, interpreter, start) {
-    const arena = this.#arenas.get(interpreter) ?? new Arena(this.compiled, this.#records);
+    const arena = this.#arenas.get(interpreter) ?? new Arena(this.compiled, this.#records, interpreter.plan);
     this.#arenas.set(interpreter, arena);
     try {
       return await new Executor(run, interpreter, arena, this.compiled).execute(start);

@@ -3,11 +3,15 @@ import { env } from "./env.mjs";
 import { invalidArgument, listed } from "./errors.mjs";
 import { downloadBuffer } from "./readback.mjs";
 
+/** @import { Prefix } from "./growable.mjs" */
 /** @import { Tensor as Declared } from "./ostinato.mjs" */
 
 /** @typedef {{gpuBuffer: GPUBuffer, download(): Promise<any>, dispose?(): void}} OnGpu */
 
 const ON_GPU = Symbol("on the GPU");
+const PREFIX = Symbol("prefix");
+/** The tensors whose data is still in a session's memory. @type {WeakMap<object, Prefix>} */
+const prefixes = new WeakMap();
 
 /** @implements {Declared} */
 export class Tensor {
@@ -25,6 +29,7 @@ export class Tensor {
       throw invalidArgument(`there is no tensor type '${type}'. They are ${listed(["string", ...ARRAYS.keys()])}.`);
     }
     if (data?.[ON_GPU]) this.#onGpu = data[ON_GPU];
+    else if (data?.[PREFIX]) prefixes.set(this, data[PREFIX]);
     else this.#data = typedData(type, data);
     /** @type {Declared.Type} */
     this.type = type;
@@ -50,11 +55,15 @@ export class Tensor {
 
   /** @returns {Declared.DataLocation} */
   get location() {
-    return this.#data ? "cpu" : this.#onGpu ? "gpu-buffer" : "none";
+    return this.#data || prefixes.has(this) ? "cpu" : this.#onGpu ? "gpu-buffer" : "none";
   }
 
   get data() {
     this.#requireAlive();
+    const prefix = prefixes.get(this);
+    if (prefix) this.#data = fromKernelBytes(this.type, prefix.whole.read(prefix.dims));
+    // The caller may now change the data, so a run must take it from there.
+    prefixes.delete(this);
     if (!this.#data) throw invalidArgument("the tensor is on the GPU. Call getData() first.");
     return this.#data;
   }
@@ -90,6 +99,7 @@ export class Tensor {
   dispose() {
     this.#freeBuffer();
     this.#data = undefined;
+    prefixes.delete(this);
   }
 
   #freeBuffer() {
@@ -100,6 +110,16 @@ export class Tensor {
   #requireAlive() {
     if (this.location === "none") throw invalidArgument("the tensor has been disposed.");
   }
+}
+
+/** One that is copied only if its data is asked for. @param {string} type @param {Prefix} prefix */
+export function lazyTensor(type, prefix) {
+  return new Tensor(type, { [PREFIX]: prefix }, prefix.dims);
+}
+
+/** @param {object} tensor */
+export function prefixOf(tensor) {
+  return prefixes.get(tensor);
 }
 
 /** Unlike `instanceof`, it knows the arrays of another frame. @param {any} data @returns {string} */

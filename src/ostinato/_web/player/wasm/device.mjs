@@ -17,6 +17,7 @@ let kernelsLoaded = 0;
 /** @implements {Device<Region>} */
 export class WasmDevice {
   provider = /** @type {const} */ ("wasm");
+  isSynchronous = true;
   #heap;
   #pool;
   #locals;
