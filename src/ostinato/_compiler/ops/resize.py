@@ -22,9 +22,10 @@ from ostinato._compiler.ops.common import (
     require_shape,
 )
 from ostinato._compiler.ops.registry import lowers
-from ostinato._compiler.ops.sampling import clamped, cubic_weight, linear_weight
+from ostinato._compiler.ops.sampling import cubic_weight, linear_weight
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
+from ostinato._heuristics import typical
 from ostinato._ir.arithmetic import ceil, clamp, floor, lesser, round_even, where
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, position, scalar, within
@@ -317,49 +318,54 @@ class _Filter:
     excludes_outside: bool = False
 
     def taps(self, stretch: _Stretch) -> tuple[Tensor, Tensor]:
-        """For each output index, the first input index that contributes, and the weights from there on.
+        """For each tap and each output index, the input index that contributes, and its weight.
 
         On an axis that does not change, all taps read the same index: a neighbour's weight of 0 would not stop a NaN.
         """
         radius = maximum(ceil_divide(self.radius * stretch.under, stretch.over), self.radius)
         radius = radius if self.antialias else self.radius
-        changing = [stretch.changes - 1]
+        changing, shape = [stretch.changes - 1], [2 * radius, stretch.new]
 
-        def start(i: Dim) -> Expr:
-            return within(changing, floor(stretch.source(i)) - (radius - 1), _float(i))
+        def place(tap: Dim, i: Dim) -> Expr:
+            return within(changing, floor(stretch.source(i)) + (tap - radius + 1), _float(i))
 
-        first = tabulate(DType.float32, [stretch.new], start)
-
-        def weight(i: Dim, tap: Dim) -> Expr:
-            place = first[i] + tap
-            distance = abs(place - stretch.source(i))
+        def weight(tap: Dim, i: Dim) -> Expr:
+            at = place(tap, i)
+            distance = abs(at - stretch.source(i))
             value = self.weight(distance * lesser(stretch.scale, 1) if self.antialias else distance)
-            value = where((place >= 0) & (place < stretch.old), value, 0) if self.excludes_outside else value
+            value = where((at >= 0) & (at < stretch.old), value, 0) if self.excludes_outside else value
             return within(changing, value, 0.5 / self.radius)
 
-        weights = tabulate(DType.float32, [stretch.new, 2 * radius], weight)
-        return first, weights / weights.sum(1) if self.antialias or self.excludes_outside else weights
+        places = tabulate(DType.int32, shape, lambda *i: clamp(place(*i), 0, stretch.old - 1).astype(DType.int32))
+        weights = tabulate(DType.float32, shape, weight)
+        return places, weights / weights.sum(0) if self.antialias or self.excludes_outside else weights
 
     def applied(self, x: Tensor, stretch: _Stretch) -> Tensor:
-        axis, (first, weights) = stretch.axis, self.taps(stretch)
+        axis, (places, weights) = stretch.axis, self.taps(stretch)
         shape = replaced(x.shape, axis, stretch.new)
 
         def term(index: Shape, tap: Shape) -> Expr:
-            value = x[replaced(index, axis, clamped(first[index[axis]] + tap[0] * stretch.changes, stretch.old))]
-            return value * weights[index[axis], tap[0]].astype(x.dtype)
+            value = x[replaced(index, axis, position(places[tap[0], index[axis]], stretch.old))]
+            return value * weights[tap[0], index[axis]].astype(x.dtype)
 
         if self.antialias:
-            return reduce_over(Op.ADD, x.dtype, shape, weights.shape[1:], term)
+            return reduce_over(Op.ADD, x.dtype, shape, weights.shape[:1], term)
         taps = range(2 * self.radius)
         return tabulate(x.dtype, shape, lambda *i: functools.reduce(operator.add, (term(i, (tap,)) for tap in taps)))
 
 
 def _interpolated(x: Tensor, stretches: Sequence[_Stretch], filter: _Filter) -> Tensor:
     y = x.stored_as(x.dtype.compute if x.dtype.is_float else DType.float32)
-    y = functools.reduce(filter.applied, _changing(x, stretches), y)
+    y = functools.reduce(filter.applied, sorted(_changing(x, stretches), key=_turn), y)
     if x.dtype.is_integer:
         y = clamp(round_even(y), np.iinfo(x.dtype.numpy).min, np.iinfo(x.dtype.numpy).max)
     return y.stored_as(x.dtype)
+
+
+def _turn(stretch: _Stretch) -> tuple[bool, int]:
+    """Each element is gathered by itself along the last axis, so that goes when the tensor is at its smallest."""
+    grows = typical(stretch.new) >= typical(stretch.old)
+    return grows, -stretch.axis if grows else stretch.axis
 
 
 def _extrapolated(y: Tensor, stretches: Sequence[_Stretch], value: float) -> Tensor:
