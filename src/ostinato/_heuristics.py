@@ -22,6 +22,8 @@ LARGE_SIZE = 1 << 16
 # An Einsum is compiled again for sizes at which its order costs this many times another's, and this much more.
 EINSUM_TOLERANCE = 4
 EINSUM_SLACK = 1 << 26
+# In taps of a window: one more pass over a tensor.
+PASS_COST = 6
 
 # Matching attention
 

@@ -101,6 +101,9 @@ WINDOWS = [
     ("AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)", IMAGES),
     ("AveragePool<kernel_shape = [3, 2], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>(x)", IMAGES),
     ('LpPool<kernel_shape = [2, 2], p = 3, auto_pad = "SAME_UPPER">(x)', IMAGES),
+    ("y, u = MaxPool<kernel_shape = [7, 5], pads = [3, 2, 3, 1], ceil_mode = 1>(x)", IMAGES),
+    ("AveragePool<kernel_shape = [5, 7], strides = [2, 1], pads = [2, 3, 2, 3]>(x)", IMAGES),
+    ("LpPool<kernel_shape = [7, 1, 7], p = 3, strides = [1, 2, 1], pads = [3, 0, 3, 3, 0, 3]>(x)", "1x2x4x5x6"),
     ("GlobalAveragePool(x)", IMAGES),
     ("Col2Im<strides = [2, 1], pads = [1, 0, 1, 0]>(x, [4, 4], [2, 3])", "2x12x6 1x6x6"),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ from ostinato._compiler.ops.common import positive, shape_of, widened
 from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.windows import Slide, covered, slides
 from ostinato._dtypes import DType
+from ostinato._heuristics import PASS_COST, typical
 from ostinato._ir.arithmetic import equal, is_nan, where
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Expr, position, scalar, within
 from ostinato._ir.tensor import Tensor, reduce_over, tabulate
-from ostinato._symbolic.dim import Dim, Shape, maximum, product
+from ostinato._symbolic.dim import Dim, Shape, maximum, product, total
 from ostinato._symbolic.index import ravel, unravel
 
 
@@ -23,6 +25,8 @@ def _spatial(x: Tensor) -> Shape:
 
 def _pool(op: Op, x: Tensor, window: Sequence[Slide], term: Callable[[Expr], Expr] = lambda value: value) -> Tensor:
     """Combines a term of each element under the window, in the compute type. Padding takes no part."""
+    if len(passes := _separated(window)) > 1:
+        return functools.reduce(functools.partial(_pool, op), passes[1:], _pool(op, x, passes[0], term))
 
     def element(index: Shape, tap: Shape) -> Expr:
         place, inside = covered(window, index[2:], tap)
@@ -30,6 +34,20 @@ def _pool(op: Op, x: Tensor, window: Sequence[Slide], term: Callable[[Expr], Exp
 
     shape = (*x.shape[:2], *(slide.stops for slide in window))
     return reduce_over(op, x.dtype.compute, shape, [slide.taps for slide in window], element)
+
+
+def _separated(window: Sequence[Slide]) -> list[Sequence[Slide]]:
+    """Windows that have this one's effect in turn. Where neighbours overlap much, each has one axis."""
+    axes = [axis for axis, slide in enumerate(window) if slide.taps != 1]
+    steps = total((window[a].taps + PASS_COST) * product(slide.stride for slide in window[a + 1 :]) for a in axes)
+    if len(axes) < 2 or typical(steps) >= typical(product(slide.taps for slide in window)):
+        return [window]
+
+    def only(axis: int) -> list[Slide]:
+        done, later = (slide.stops for slide in window[:axis]), (slide.size for slide in window[axis + 1 :])
+        return [*(Slide(size, 1, 1, 1) for size in done), window[axis], *(Slide(size, 1, 1, 1) for size in later)]
+
+    return [only(axis) for axis in range(len(window))]
 
 
 @lowers("MaxPool")
