@@ -21,7 +21,7 @@ from ostinato._ir.kernel import (
 )
 from ostinato._ir.operators import Op, ZeroedRows
 from ostinato._ir.scalar import Accumulator, Computed, Expr, carried, inside_of, masked, position, scalar, within
-from ostinato._symbolic.dim import Axis, Symbol, less_than, minimum
+from ostinato._symbolic.dim import Axis, Symbol, less_than, maximum, minimum
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.term import substitute
 
@@ -93,6 +93,42 @@ def indexing():
     ]
     stores = [make.store(value, i, j) for value in values]
     return Pointwise((*stores, make.store(values[0], i, j, mask=(less_than(j, 3), i - 1))), (i, j))
+
+
+def short_strides(dtype, length=n):
+    """Reads that reach both ends of their buffers, and then others that are padded."""
+    make, i = Buffers(), Axis(length, "i")
+    values = [read(make.new(dtype, length), length - 1 - i)]
+    for step in (2, 3, 4):
+        size = maximum(step * (length - 1) + 1, 0)
+        source = make.new(dtype, size)
+        padded = (read(source, place, inside_of([place], [size])) for place in (step * i - 5, step * i + 2))
+        values += [read(source, step * i), sum(padded, read(source, size - 1 - step * i))]
+    return Pointwise((make.store(sum(value * (k + 1) for k, value in enumerate(values)), i),), (i,))
+
+
+def interleaving(dtype, channels):
+    """Between planes and pixels, both ways."""
+    make, i, c = Buffers(), Axis(n, "i"), Axis(channels, "c")
+    value = make.dense(dtype, c, i) + make.dense(dtype, i, c)
+    return Pointwise((make.store(value, i, c, dtype=dtype), make.store(value, c, i, dtype=dtype)), (i, c))
+
+
+def borders(length):
+    """Rows that are padded with a number, with their ends, and with their mirror images."""
+    make, row, i = Buffers(), Axis(2, "row"), Axis(length + 13, "i")
+    source, j = make.new(FLOAT, 2 * length), i - 10
+    edge, mirror = (maximum(minimum(place, length - 1), 0) for place in (j, maximum(j, -j)))
+    values = [within(inside_of([j], [length]), read(source, row * length + j), 7.0)]
+    values += [read(source, row * length + place) for place in (edge, mirror)]
+    stores = [make.store(value, row, i) for value in values]
+    return Pointwise((*stores, make.store(values[1], row, i, mask=(j - 1,))), (row, i))
+
+
+def gathered_columns():
+    make, i, j = Buffers(), Axis(11, "i"), Axis(n, "j")
+    column = position(make.dense(DType.uint8, j), 256)
+    return Pointwise((make.store(read(make.new(FLOAT, 11 * 256), i * 256 + column), i, j),), (i, j))
 
 
 def gather(rows):
@@ -312,6 +348,14 @@ def quantized_matmul(dtype, columns, depth, block, has_zeros=False, rounds_left=
 KERNELS = {
     "storage": (storage(), [0, 1, 300]),
     "indexing": (indexing(), [0, 1, 61]),
+    "short_strides": (short_strides(FLOAT), [0, 1, 32, 75]),
+    "short_strides_of_bytes": (short_strides(DType.uint8, 71), [0]),
+    "pairs": (interleaving(HALF, 2), [0, 35]),
+    "triples": (interleaving(FLOAT, 3), [1, 48]),
+    "quadruples": (interleaving(DType.int64, 4), [21]),
+    "borders": (borders(n), [1, 3, 35, 9000]),
+    "known_borders": (borders(70), [0]),
+    "gathered_columns": (gathered_columns(), [0, 1030]),
     "gather": (gather(256), [0, 37]),
     "depthwise": (depthwise(3), [1, 7]),
     "wide_depthwise": (depthwise(7), [4]),
@@ -354,6 +398,7 @@ KERNELS = {
     "euclid": (euclid(), [0, 1, 139]),
     "scan": (scan(), [0, 1, 9]),
     "long_scan": (scan(DType.int64, 2), [300, 9001, 70001]),
+    "wide_scan": (scan(rows=2103, along_rows=True), [3]),
     "column_scan": (scan(FLOAT, 21, along_rows=True), [5, 2500]),
     "attention": (attention(HALF, zeroed=ZeroedRows.NAN), [0, 1, 20, 150]),
     "float32_attention": (attention(FLOAT, queries=5), [0, 1, 70]),

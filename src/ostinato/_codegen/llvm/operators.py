@@ -137,9 +137,8 @@ class OperatorPrinter:
                 return self._pack(type, operands)
             case Code.LANE:
                 return self._lane(operands[0], detail)
-            case Code.INTERLEAVE:
-                order = [detail * type.lanes // 2 + i // 2 + i % 2 * type.lanes for i in range(type.lanes)]
-                return self._shuffle(operands[0], order, operands[1])
+            case Code.SHUFFLE:
+                return self._shuffle(operands[0], detail, operands[1])
             case Code.REDUCE:
                 return self._reduce(detail, operands[0])
             case Code.MULTIPLY_ADD:

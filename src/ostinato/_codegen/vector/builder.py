@@ -16,7 +16,7 @@ from ostinato._codegen.vector.loops import ADDRESS, NOTHING, Block, Code, If, In
 from ostinato._dtypes import DType
 from ostinato._ir.operators import COMPARISONS, Op
 
-_MAY_FAULT = frozenset({Code.LOAD, Code.LOAD_PAIRS, Code.GATHER})
+_MAY_FAULT = frozenset({Code.LOAD, Code.LOAD_PAIRS, Code.GATHER, Code.STORE})
 
 
 @dataclass

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from ostinato._codegen.vector.nests import vector
 from ostinato._codegen.vector.reductions import outside_reductions
+from ostinato._codegen.vector.shuffles import is_short
 from ostinato._heuristics import typical
 from ostinato._ir.kernel import Read, Reduction, Store, in_symbols
 from ostinato._ir.scalar import Apply
@@ -24,14 +25,14 @@ def size_hint(dim: Dim) -> int:
     return max(typical(dim), 1)
 
 
-def cycles(value: object, access: Callable[[Dim], int] = lambda offset: 1) -> Dim:
-    """The cost of computing a term once. `access` prices a read or a store by its offset."""
+def cycles(value: object, access: Callable[[Read | Store], int] = lambda term: 1) -> Dim:
+    """The cost of computing a term once. `access` prices a read or a store."""
     parts: list[Dim] = []
     for term in outside_reductions(value):
         if isinstance(term, Reduction):
             parts.append(volume(term.axes) * (cycles(term.body, access) + 1))
         elif isinstance(term, Read | Store):
-            parts.append(access(term.offset))
+            parts.append(access(term))
         elif isinstance(term, Apply):
             parts.append(1)
     return total(parts)
@@ -42,10 +43,13 @@ def cycles_along(value: object, axis: Axis, lanes: int, transposable: Collection
     places, lane = (probe := vector(Axis(axis.extent, "vector") * lanes, lanes, lanes)).places, probe.lane
     assert lane is not None
 
-    def access(offset: Dim) -> int:
-        if offset in transposable:
+    def access(term: Read | Store) -> int:
+        if term.offset in transposable:
             return lanes.bit_length()
-        return 1 if stride(substitute(offset, {axis: places}), lane) in (0, 1) else 2 * lanes
+        step = stride(substitute(term.offset, {axis: places}), lane)
+        if step in (0, 1):
+            return 1
+        return abs(step) + 2 if isinstance(step, int) and is_short(step) and isinstance(term, Read) else 2 * lanes
 
     extent = size_hint(axis.extent)
     return size_hint(cycles(value, access)) * math.ceil(extent / lanes) / extent

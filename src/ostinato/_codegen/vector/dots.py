@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ostinato._codegen.vector.emitter import Emitter, MutableExpr, as_expr, read
 from ostinato._codegen.vector.loops import Code, Instruction, Machine, Type
 from ostinato._codegen.vector.nests import Vector, vectors
+from ostinato._codegen.vector.shuffles import shuffled
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer, Contraction, Read
 from ostinato._ir.operators import Op
@@ -106,7 +107,7 @@ class SquareSums:
     def _result(self, row: int, column: int) -> Expr:
         code, squares = self.code, self.sums[row // 2][2 * column : 2 * column + 2]
         halves = [_as(code, DType.int64, each) for each in code.evaluate(*(square.get() for square in squares))]
-        whole = code.pure(Code.INTERLEAVE, halves[0].type, *halves, detail=row % 2)
+        whole = shuffled(code, halves, [row % 2, 2 + row % 2])
         return as_expr(_as(code, INT, whole), self.columns[column].lane)
 
 

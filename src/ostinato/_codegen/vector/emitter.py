@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ostinato._codegen.vector.indices import Indexer, Lane, has_lane, lane_of
-from ostinato._codegen.vector.loops import ADDRESS, FAULT, FIRST_BUFFER, Code, Instruction, Machine, Type, Variable
+from ostinato._codegen.vector.loops import (
+    ADDRESS,
+    FAULT,
+    FIRST_BUFFER,
+    NOTHING,
+    Code,
+    Instruction,
+    Machine,
+    Type,
+    Variable,
+)
+from ostinato._codegen.vector.shuffles import interleaved, is_short, shuffled, windows
 from ostinato._dtypes import DType
 from ostinato._ir import elementary
 from ostinato._ir.kernel import Buffer, Read, Store
@@ -20,6 +31,7 @@ from ostinato._symbolic.index import stride
 from ostinato._symbolic.term import postorder, substitute
 
 _WIDEST_VECTOR = 1024
+_SIZES = (32, 16, 8, 4, 2, 1)
 
 
 class Emitted(Expr):
@@ -108,8 +120,8 @@ class Emitter(Indexer):
     def store(self, *stores: Store) -> None:
         """Reads all that the stores need before it makes the first."""
         stores = tuple(store for store in stores if undecided(store.mask) is not None)
-        values = self.evaluate(*(store.value for store in stores))
-        writes = [self._prepare(store, value) for store, value in zip(stores, values)]
+        self.evaluate(*(store.value for store in stores))
+        writes = [self._prepare(store) for store in self._interleaved(stores)]
         for write in itertools.chain.from_iterable(writes):
             write()
         self.forget()
@@ -155,7 +167,8 @@ class Emitter(Indexer):
         failed = self.all_of([self.apply(Op.NOT, self.known[term.valid]), self.live(lane)])
         assert failed
         word = self.pure(Code.ARGUMENT, ADDRESS, detail=FAULT)
-        self.ordered(Code.STORE, word, self.constant(term.code, DType.int32), self.reduce(Op.OR, failed))
+        # Storing it again would change nothing, so it is merged and hoisted as a load is.
+        self.pure(Code.STORE, NOTHING, word, self.constant(term.code, DType.int32), self.reduce(Op.OR, failed))
 
     def _load(self, term: Read) -> Instruction:
         buffer, offset, lane = term.buffer, term.offset, lane_of(term.offset)
@@ -168,6 +181,8 @@ class Emitter(Indexer):
         is_uniform = mask is None or mask.type.lanes == 1
         if step == 1 and is_uniform and lane.extent == lane.width:
             return self._contiguous(buffer, start, lane.width, mask)
+        if isinstance(step, int) and step != 1 and is_short(step) and (value := self._strided(term, lane, step, mask)):
+            return value
         if step not in (1, None) and mask is None and isinstance(lane.extent, int):
             assert step is not None
             scalars = [self._contiguous(buffer, start + step * i, 1, None) for i in range(lane.extent)]
@@ -175,7 +190,30 @@ class Emitter(Indexer):
         masks = self._lane_mask(mask, lane)
         if step == 1:
             return self._access(buffer, Code.LOAD, type, self.element(buffer, start), *masks)
-        return self._access(buffer, Code.GATHER, type, *self._spread(buffer, offset), *masks)
+        base, offsets = self._spread(buffer, offset)
+        if masks or self.machine.has_gather:
+            return self._access(buffer, Code.GATHER, type, base, offsets, *masks)
+        # Spelled out, the lanes' offsets can be hoisted, and LLVM does not first widen them to a vector of addresses.
+        distances = (shuffled(self, [offsets], [i]) for i in range(lane.width))
+        places = (self.pure(Code.ADVANCE, ADDRESS, base, each, detail=buffer.dtype.itemsize) for each in distances)
+        return self.pure(Code.PACK, type, *(self._access(buffer, Code.LOAD, Type(dtype), each) for each in places))
+
+    def _strided(self, term: Read, lane: Lane, step: int, mask: Instruction | None) -> Instruction | None:
+        """Loads the vectors that hold the elements, and picks these out. None if that would need a slow masked load."""
+        buffer, start, width = term.buffer, substitute(term.offset, {lane: 0}), lane.width
+        starts, picks = windows(step, width, width)
+        if lane.extent == width and (mask is None or mask.type.lanes == 1):
+            return shuffled(self, [self._contiguous(buffer, start + each, width, mask) for each in starts], picks)
+        if not self.machine.has_masked_loads or buffer.dtype.itemsize < 4:
+            return None
+        live = self.convert(self._lane_mask(mask, lane)[0], DType.int32)
+        nothing, loaded = self.constant([0] * width, DType.int32), []
+        for number, each in enumerate(starts):
+            places = range(number * width, (number + 1) * width)
+            wanted = shuffled(self, [live, nothing], [picks.index(at) if at in picks else width for at in places])
+            operands = self.element(buffer, start + each), self.convert(wanted, DType.bool)
+            loaded.append(self._access(buffer, Code.LOAD, Type(self._raw(buffer.dtype), width), *operands))
+        return shuffled(self, loaded, picks)
 
     def _contiguous(self, buffer: Buffer, offset: Dim, lanes: int, condition: Instruction | None) -> Instruction:
         address = self.element(buffer, offset)
@@ -186,8 +224,25 @@ class Emitter(Indexer):
     def _access(self, buffer: Buffer, code: Code, type: Type, *operands: Instruction) -> Instruction:
         return self.ordered(code, *operands, type=type) if buffer in self._written else self.pure(code, type, *operands)
 
-    def _prepare(self, store: Store, value: Instruction) -> list[partial[Any]]:
+    def _interleaved(self, stores: Sequence[Store]) -> Iterator[Store]:
+        """Turns each run of strided stores that leave no gaps between them into contiguous ones."""
+        while stores:
+            first, lane = stores[0], lane_of(stores[0].offset)
+            step = None if lane is None or lane.extent != lane.width or first.mask else stride(first.offset, lane)
+            count = step if isinstance(step, int) and step > 1 and is_short(step) else 0
+            places = [(store.buffer, store.offset - first.offset, store.mask) for store in stores[:count]]
+            if lane is None or not count or places != [(first.buffer, i, ()) for i in range(count)]:
+                yield first
+                stores = stores[1:]
+                continue
+            values = [self.splat(self.known[store.value], lane.width) for store in stores[:count]]
+            start, stores = substitute(first.offset, {lane: 0}), stores[count:]
+            for number, value in enumerate(interleaved(self, values)):
+                yield Store(first.buffer, start + number * lane.width + lane, as_expr(value, lane))
+
+    def _prepare(self, store: Store) -> list[partial[Any]]:
         buffer, offset, lane = store.buffer, store.offset, lane_of((store.offset, store.mask))
+        (value,) = self.evaluate(store.value)
         mask, value = self.holds(_uniform(store.mask)), self._narrowed(value, buffer.dtype)
         if lane is None and value.type.lanes > 1:
             lane = lane_of(store.value)
@@ -199,6 +254,11 @@ class Emitter(Indexer):
             scalars = (self.pure(Code.LANE, Type(value.type.dtype), value, detail=i) for i in range(lane.extent))
             places = (self.element(buffer, start + step * i) for i in range(lane.extent))
             return [partial(self.ordered, Code.STORE, place, each) for place, each in zip(places, scalars)]
+        if step == 1 and mask is None and isinstance(lane.extent, int) and lane.extent < lane.width:
+            # AMD's masked stores take a dozen cycles.
+            pieces = [(lane.extent & -2 * size, size) for size in _SIZES if lane.extent & size]
+            parts = [(start + at, shuffled(self, [value], range(at, at + size))) for at, size in pieces]
+            return [partial(self.ordered, Code.STORE, self.element(buffer, at), part) for at, part in parts]
         is_whole = step == 1 and lane.extent == lane.width
         masks = [mask] if is_whole and mask else self._lane_mask(mask, lane)
         if step == 1:

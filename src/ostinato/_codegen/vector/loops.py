@@ -24,6 +24,8 @@ class Machine:
     vector_bytes: int
     registers: int
     has_float16: bool = False
+    has_masked_loads: bool = False
+    has_gather: bool = False
     has_pair_dot: bool = False
     byte_dot: Literal["none", "small", "all"] = "none"
     has_signed_dot: bool = False
@@ -76,7 +78,7 @@ class Code(Enum):
     SPLAT = auto()  # scalar
     PACK = auto()  # a scalar for each lane
     LANE = auto()  # vector [which]
-    INTERLEAVE = auto()  # a, b [0 for their low halves, 1 for their high ones]: a lane of each in turn
+    SHUFFLE = auto()  # a, b [for each lane of the result, which of the lanes of a and then of b it is]
     REDUCE = auto()  # vector [ADD, MULTIPLY, MIN, MAX or, of bools, OR]
     MULTIPLY_ADD = auto()  # a, b, c: the float a * b + c, fused where the processor can
 

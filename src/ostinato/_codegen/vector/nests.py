@@ -87,12 +87,18 @@ def nest(code: Emitter, axes: Axes) -> Iterator[dict[Axis, Dim]]:
         yield {axis: stack.enter_context(code.loop(axis.extent)) for axis in axes}
 
 
+def own_part(code: Emitter) -> tuple[Dim, Dim]:
+    """Which part of the work this call does, and how many there are."""
+    part, parts = (Counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS))
+    return part, parts
+
+
 @contextmanager
 def shared(code: Emitter, shape: Sequence[Dim]) -> Iterator[list[Dim]]:
     """Loops over this part's share of the indices of a shape: a contiguous range, in row-major order."""
     sizes = [size for size in shape if size != 1] or [1]
     outer, inner, count = sizes[:-1], sizes[-1], product(sizes)
-    part, parts = (Counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS))
+    part, parts = own_part(code)
     first, stop = (code.named(Quotient(count * each, parts), count + 1) for each in (part, part + 1))
     with (
         code.when(less_than(first, stop)),

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ostinato._codegen.vector import costs
+from ostinato._codegen.vector.borders import Stores, interior, sweep_split, updates
 from ostinato._codegen.vector.emitter import Emitter
-from ostinato._codegen.vector.nests import Vector, merged, nest, shared, sweep
+from ostinato._codegen.vector.nests import merged, nest, shared, sweep
 from ostinato._codegen.vector.reductions import emit_reductions, is_window, with_own_axes
+from ostinato._codegen.vector.shuffles import is_short
 from ostinato._codegen.vector.transposition import transposable_reads, with_transposed_reads
-from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
+from ostinato._ir.kernel import Axes, Read, Reduction, free_axes
 from ostinato._ir.scalar import Computed
-from ostinato._symbolic.dim import Axis, Dim, Extremum, at_most, bounds, ceil_divide, less_than, never, product
+from ostinato._symbolic.dim import (
+    Axis,
+    Dim,
+    Extremum,
+    at_most,
+    bounds,
+    ceil_divide,
+    evaluate,
+    less_than,
+    never,
+    product,
+)
 from ostinato._symbolic.index import extents, loops, stride, volume
 from ostinato._symbolic.term import find, substitute
-
-Stores = tuple[Store, ...]
 
 # Work that makes the bookkeeping for one unit negligible.
 _UNIT_CYCLES = 2048
 _BLOCK_SPAN = 1024
+# More rows than a set of the cache has ways may evict one another.
+_GATHERED_ROWS = 8
 # Code that is longer than this is not unrolled.
 _MOST_UNROLLED_CYCLES = 64
 
@@ -36,8 +50,7 @@ class Points:
 
     @property
     def updates(self) -> bool:
-        """Whether it reads what it stores, and so must make each store once and in order."""
-        return bool({store.buffer for store in self.stores} & {read.buffer for read in find(self.stores, Read)})
+        return updates(self.stores)
 
     def simplified(self) -> Points:
         axes, stores = merged(self.axes, with_own_axes(self.stores))
@@ -52,8 +65,35 @@ class Points:
             transposable = (
                 [] if across is None else [read.offset for read in transposable_reads(self.stores, axis, across)]
             )
-            options.append((axis, costs.cycles_along(self.stores, axis, lanes, transposable)))
+            stores = interior(self.stores, axis, lanes).stores if find(self.stores, Extremum) else self.stores
+            options.append((axis, costs.cycles_along(stores, axis, lanes, transposable)))
         return min(reversed(options), key=lambda option: option[1])
+
+    def gathering_axis(self, along: Axis) -> Axis | None:
+        """Another axis, along which the indices that each lane looks up stay the same, as an image's channels do."""
+        used = loops(find(self.stores, Computed))
+        if along not in used or self.steps or self.updates or find(self.stores, Reduction):
+            return None
+        others = (axis for axis in reversed(self.axes) if axis not in used)
+        return next((axis for axis in others if costs.size_hint(axis.extent) > 1), None)
+
+    def interleaving(self, lanes: int) -> tuple[Axis, Axis] | None:
+        """An axis for vectors, and a short one whose elements lie between its own, as a pixel's colours do."""
+        if self.steps or self.updates or costs.size_hint(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES:
+            return None
+        offsets = [access.offset for access in (*self.stores, *find(self.stores, Read))]
+        for short, along in itertools.permutations(self.axes, 2):
+            if is_short(short.extent) and costs.size_hint(along.extent) >= lanes:
+                steps = {(stride(offset, along), stride(offset, short)) for offset in offsets}
+                are_plain = all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps)
+                if are_plain and (short.extent, 1) in steps:
+                    return along, short
+        return None
+
+    def unrolled(self, axis: Axis) -> Points:
+        places = range(evaluate(axis.extent, {}))
+        stores = tuple(substitute(store, {axis: place}) for store in self.stores for place in places)
+        return Points(stores, tuple(each for each in self.axes if each is not axis))
 
     def walks_rows(self, along: Axis) -> bool:
         """Whether each step of a scatter takes a row that is contiguous along an axis."""
@@ -77,6 +117,8 @@ def lower(code: Emitter, points: Points) -> Dim:
     """Returns the number of parts that are worth making, as all lowerings do."""
     points = points.simplified()
     along, _ = points.cheapest_axis(code.machine.lanes())
+    if interleaving := points.interleaving(code.machine.lanes()):
+        along, points = interleaving[0], points.unrolled(interleaving[1])
     width = 1 if along is None else code.machine.lanes()
     if along is None:
         along = points.axes[-1] if points.axes else Axis(1, "point")
@@ -86,6 +128,8 @@ def lower(code: Emitter, points: Points) -> Dim:
         units = _blocks(code, points, along, width, across, _block_size(across.extent, code.machine.registers // 4))
     elif (across := points.transposition_axis(along, width)) is not None:
         units = _blocks(code, points, along, width, across, width)
+    elif width > 1 and (across := points.gathering_axis(along)) is not None:
+        units = _gathers(code, points, along, width, across)
     elif width > 1 and points.walks_rows(along):
         units = _step_by_step(code, points, along, width)
     else:
@@ -96,16 +140,16 @@ def lower(code: Emitter, points: Points) -> Dim:
 def _spans(code: Emitter, points: Points, along: Axis, width: int, cost: Dim) -> Dim:
     """A unit of work is a span of the vector axis."""
     others = tuple(axis for axis in points.axes if axis is not along)
-    unroll = _unroll(points, width)
+    unroll = _unroll(points, along, width)
     group = width * unroll
     span = group * max(_UNIT_CYCLES // (unroll * costs.size_hint(cost)), 1)
     is_whole = bounds(along.extent)[1] <= span * (1 if volume(others) == 1 else 4)
     shape = *extents(others), 1 if is_whole else ceil_divide(along.extent, span)
     with shared(code, shape) as (*index, piece):
         count = along.extent if is_whole else code.remaining(along.extent, piece * span, span)
-        stores = substitute(points.stores, dict(zip(others, index)))
-        for vectors in sweep(code, count, width, unroll):
-            _make(code, [substitute(stores, {along: piece * span + each.places}) for each in vectors], points.steps)
+        for stores, vectors in sweep_split(code, points.stores, along, piece * span, count, width, unroll):
+            stores = substitute(stores, dict(zip(others, index)))
+            _make(code, [substitute(stores, {along: each.places}) for each in vectors], points.steps)
     return product(shape)
 
 
@@ -125,12 +169,12 @@ def _step_by_step(code: Emitter, points: Points, along: Axis, width: int) -> Dim
     return product(shape)
 
 
-def _unroll(points: Points, width: int) -> int:
+def _unroll(points: Points, along: Axis, width: int) -> int:
     """Enough vectors at a time to hide the latency of a long chain, and no more, since each is compiled."""
-    if width == 1 or any(find(store, Computed) for store in points.stores):
+    if width == 1 or along in loops(find(points.stores, Computed)):
         return 1
     if find(points.stores, Reduction):
-        return 4
+        return 1 if find(points.stores, Computed) else 4
     return 2 if 8 < costs.size_hint(costs.cycles(points.stores)) < _MOST_UNROLLED_CYCLES else 1
 
 
@@ -150,11 +194,24 @@ def _blocks(code: Emitter, points: Points, along: Axis, width: int, across: Axis
     span = max(_BLOCK_SPAN // width, 1) * width
     shape = *extents(others), ceil_divide(along.extent, span), ceil_divide(across.extent, size)
     with shared(code, shape) as (*index, piece, block):
-        stores = substitute(points.stores, dict(zip(others, index)))
         for rows in _block(code, across.extent, block, size):
-            for (each,) in sweep(code, code.remaining(along.extent, piece * span, span), width, 1):
-                places = Vector(piece * span + each.start, each.lane)
+            count = code.remaining(along.extent, piece * span, span)
+            for stores, (places,) in sweep_split(code, points.stores, along, piece * span, count, width, 1):
+                stores = substitute(stores, dict(zip(others, index)))
                 _make(code, with_transposed_reads(code, stores, along, places, across, rows), points.steps)
+    return product(shape)
+
+
+def _gathers(code: Emitter, points: Points, along: Axis, width: int, across: Axis) -> Dim:
+    """The innermost loop is over a block of a second axis, so that the lookups are hoisted out of it."""
+    others = tuple(axis for axis in points.axes if axis not in (along, across))
+    shape = ceil_divide(across.extent, _GATHERED_ROWS), *extents(others), ceil_divide(along.extent, _BLOCK_SPAN)
+    with shared(code, shape) as (block, *index, piece):
+        stores, first = substitute(points.stores, dict(zip(others, index))), block * _GATHERED_ROWS
+        rows = code.remaining(across.extent, first, _GATHERED_ROWS)
+        for (each,) in sweep(code, code.remaining(along.extent, piece * _BLOCK_SPAN, _BLOCK_SPAN), width, 1):
+            with code.span(0, rows, _GATHERED_ROWS) as row:
+                code.store(*substitute(stores, {along: piece * _BLOCK_SPAN + each.places, across: first + row}))
     return product(shape)
 
 
@@ -175,7 +232,7 @@ def _block(code: Emitter, extent: Dim, block: Dim, size: int) -> Iterator[list[D
 
 def _make(code: Emitter, points: Sequence[Stores], steps: Axes) -> None:
     stores = tuple(store for point in points for store in point)
-    if not Points(stores, ()).updates:
+    if not updates(stores):
         stores = emit_reductions(code, stores)
     with nest(code, steps) as index:
         code.store(*emit_reductions(code, substitute(stores, index)))

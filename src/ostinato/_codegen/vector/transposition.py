@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ostinato._codegen.vector.emitter import Emitter, as_expr
-from ostinato._codegen.vector.loops import Code, Instruction
 from ostinato._codegen.vector.nests import Vector, vector
 from ostinato._codegen.vector.reductions import outside_reductions
+from ostinato._codegen.vector.shuffles import transposed
 from ostinato._ir.kernel import Read
 from ostinato._ir.scalar import Expr
 from ostinato._symbolic.dim import Axis, Dim
@@ -40,15 +40,6 @@ def with_transposed_reads(
         for read in transposable_reads(value, along, across):
             columns = (places.start + min(i, lane.extent - 1) for i in range(width))
             square = code.evaluate(*(substitute(read, {along: column, across: row}) for column in columns))
-            for replacements, each in zip(made, _transposed(code, [code.splat(each, width) for each in square])):
+            for replacements, each in zip(made, transposed(code, [code.splat(each, width) for each in square])):
                 replacements[read] = as_expr(each, lane)
     return [substitute(value, {**each, along: places.places, across: row}) for each, row in zip(made, rows)]
-
-
-def _transposed(code: Emitter, vectors: list[Instruction]) -> list[Instruction]:
-    """Each step interleaves the first half of the vectors with the second."""
-    half = len(vectors) // 2
-    for _ in range(half.bit_length()):
-        pairs = zip(vectors[:half], vectors[half:])
-        vectors = [code.pure(Code.INTERLEAVE, a.type, a, b, detail=part) for a, b in pairs for part in range(2)]
-    return vectors

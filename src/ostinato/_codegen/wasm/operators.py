@@ -115,12 +115,11 @@ class OperatorWriter(Writer):
             lanes = [self.operator(op, a.type, a, b) for a, b in zip(lanes[:half], lanes[half:])]
         return lanes[0]
 
-    def interleave(self, a: Value, b: Value, half: int) -> Value:
-        lanes = a.type.lanes
-        order = [half * lanes // 2 + i // 2 + i % 2 * lanes for i in range(lanes)]
-        if lanes == LANES and is_simd(a.type):
-            return self.assign(a.type, f"{a} {b} {shuffle(order, 4)}")
-        return self.pack(a.type, [self.lane((a, b)[place // lanes], place % lanes) for place in order])
+    def shuffled(self, a: Value, b: Value, order: tuple[int, ...]) -> Value:
+        lanes, type = a.type.lanes, Type(a.type.dtype, len(order))
+        if lanes == len(order) == LANES and is_simd(type):
+            return self.assign(type, f"{a} {b} {shuffle(list(order), 4)}")
+        return self.pack(type, [self.lane((a, b)[place // lanes], place % lanes) for place in order])
 
     def _fill(self, template: str, type: Type, *operands: Value) -> Value:
         source = operands[-1].type

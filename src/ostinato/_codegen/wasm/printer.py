@@ -114,8 +114,8 @@ class _Printer(MemoryWriter):
                 return self.pack(type, operands)
             case Code.LANE:
                 return self.lane(operands[0], detail)
-            case Code.INTERLEAVE:
-                return self.interleave(operands[0], operands[1], detail)
+            case Code.SHUFFLE:
+                return self.shuffled(operands[0], operands[1], detail)
             case Code.REDUCE:
                 return self.reduce(detail, operands[0])
             case _:
