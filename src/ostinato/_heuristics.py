@@ -41,6 +41,14 @@ MIN_ENSEMBLE = 4
 # The longest chain of values in a member. It keeps recursion shallow.
 MAX_MEMBER_DEPTH = 48
 
+# Matching recurrences
+
+# The most values in a cell, and the most products of the state with a block of weights.
+MAX_CELL_VALUES = 96
+MAX_RECURRENCE_GATES = 4
+# With more rows than this, a step's product fills the device, and larger tiles gain more than a wavefront does.
+MAX_WAVEFRONT_ROWS = 64
+
 # Fusion
 
 # The longest chain of terms in one kernel. It keeps compile time linear in a model's depth, and recursion shallow.

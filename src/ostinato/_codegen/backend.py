@@ -78,7 +78,6 @@ class Hardware:
     # The most buffers that fusion may give a kernel, at least 5.
     max_buffers: int
     flash_decoding: FlashDecoding
-    # The most bindings that a kernel may have, and the bytes that each holds.
     # How many simple operations the device makes in the time of a launch.
     launch_operations: int
     # Whether it has an atomic maximum, and too many lanes to make a scatter's updates one after another.
@@ -87,6 +86,7 @@ class Hardware:
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.
     tiny_product: int = 0
+    # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
     binding_bytes: int = 1 << 62
     # The upper bounds of the size buckets, each of which gets a tile: for a pointwise kernel's points, a reduction's
@@ -99,6 +99,10 @@ class Hardware:
     prologue_rows: int = 0
     # Whether a product's columns can be stored to several buffers at no cost, which horizontal fusion needs.
     masks_columns: bool = False
+    # Whether the blocks of a launch start in order and may wait for earlier ones, so that a Recurrence is one launch.
+    has_wavefronts: bool = False
+    # Without wavefronts, the most rows for which a Recurrence is worth one untiled launch at each step.
+    recurrence_rows: int = 0
     # The widest values that a tile of attention can sum. Wider ones are taken in slices.
     attention_width: int = 256
 

@@ -20,12 +20,14 @@ from ostinato._compiler.fusion import fuse
 from ostinato._compiler.graph_passes.attention import match_attention
 from ostinato._compiler.graph_passes.concatenation import decompose_concatenations
 from ostinato._compiler.graph_passes.ensembles import batch_ensembles
+from ostinato._compiler.graph_passes.recurrences import match_recurrences
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
 from ostinato._compiler.graph_passes.strings import move_strings_to_host
 from ostinato._compiler.kernel_passes.float16 import narrow_to_float16
 from ostinato._compiler.kernel_passes.horizontal import fuse_horizontally
 from ostinato._compiler.kernel_passes.pointwise import fuse_pointwise
 from ostinato._compiler.kernel_passes.prologue import fuse_prologues
+from ostinato._compiler.kernel_passes.recurrences import loop_recurrences
 from ostinato._compiler.memory import assign_memory
 from ostinato._compiler.ops.inference import inferred_outputs
 from ostinato._compiler.ops.lowering import Lowered, lower_model
@@ -48,10 +50,12 @@ GRAPH_PASSES: tuple[GraphPass, ...] = (
     batch_ensembles,
     decompose_concatenations,
     match_attention,
+    match_recurrences,
     schedule_sorts,
     schedule_scatters,
 )
 KERNEL_PASSES: tuple[KernelPass, ...] = (
+    loop_recurrences,
     fuse_horizontally,
     fuse_pointwise,
     narrow_to_float16,

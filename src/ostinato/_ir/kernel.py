@@ -1,9 +1,9 @@
 """Kernels: loop nests over flat buffers. This is all that a back end sees.
 
-There are nine forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
+There are ten forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
 extent may be 0 at run time. An offset counts elements and is in range wherever the axes are and its mask holds.
 Offsets are mostly affine in the axes, but may hold any atom. No buffer that is stored to overlaps another, and only a
-`Serial` kernel reads one that it stores to.
+`Serial` kernel or a step of a `Recurrence` reads one that it stores to.
 """
 
 from __future__ import annotations
@@ -259,6 +259,51 @@ class Fixpoint(Kernel):
     @property
     def carried(self) -> tuple[Expr, ...]:
         return carried(self.start)
+
+
+class Recurrence(Kernel):
+    """Makes its `initial` stores at each `point`, and then its stores at each point for each `step`, in order.
+
+    All go to the `history`, and a step may read there what the one before it stored. Each Reduction sums `left * right`
+    over `depth`. They share `left`, which reads the history and does not use `column`. Each `right` reads weights, and
+    uses neither `rows` nor `step`. `column` and `depth` have one constant extent.
+    """
+
+    initial: tuple[Store, ...]
+    step: Axis
+    batch: Axes
+    rows: Axes
+    column: Axis
+    depth: Axis
+
+    @property
+    def point(self) -> Axes:
+        return (*self.batch, *self.rows, self.column)
+
+    @property
+    def width(self) -> int:
+        return evaluate(self.column.extent, {})
+
+    @property
+    def history(self) -> Buffer:
+        return self.stores[0].buffer
+
+    @property
+    def sums(self) -> list[Reduction]:
+        return find(self.stores, Reduction)
+
+    @property
+    def left(self) -> Read:
+        return next(read for read in find(self.sums[0], Read) if read.buffer is self.history)
+
+    @property
+    def rights(self) -> list[Read]:
+        return [
+            read
+            for each in self.sums
+            for read in each.body.children
+            if isinstance(read, Read) and read is not self.left
+        ]
 
 
 class Contraction(Kernel):

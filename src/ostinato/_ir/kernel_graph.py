@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -141,19 +141,24 @@ class KernelGraph:
         return {position: None for position, count in uses.items() if count > 1}
 
     def map_segments(self, rewrite: Callable[[Segment], Segment]) -> KernelGraph:
-        """Rewrites each segment, in program order. If none changes, it returns the same KernelGraph object."""
+        return self.expand_segments(lambda segment: (rewrite(segment),))
 
-        def rewritten(instruction: Instruction) -> Instruction:
-            match instruction:
-                case Segment():
-                    return rewrite(instruction)
-                case Branch(condition, then, otherwise):
-                    return Branch(condition, tuple(map(rewritten, then)), tuple(map(rewritten, otherwise)))
-                case Loop(condition, body):
-                    return Loop(condition, tuple(map(rewritten, body)))
-            return instruction
+    def expand_segments(self, expand: Callable[[Segment], Iterable[Instruction]]) -> KernelGraph:
+        """Replaces each segment, in program order. If none changes, it returns the same KernelGraph object."""
 
-        body = tuple(map(rewritten, self.body))
+        def expanded(block: Block) -> Iterator[Instruction]:
+            for instruction in block:
+                match instruction:
+                    case Segment():
+                        yield from expand(instruction)
+                    case Branch(condition, then, otherwise):
+                        yield Branch(condition, tuple(expanded(then)), tuple(expanded(otherwise)))
+                    case Loop(condition, body):
+                        yield Loop(condition, tuple(expanded(body)))
+                    case _:
+                        yield instruction
+
+        body = tuple(expanded(self.body))
         return self if body == self.body else replace(self, body=body)
 
     def map_nodes(self, rewrite: Callable[[Sequence[KernelNode]], Iterable[KernelNode]]) -> KernelGraph:

@@ -24,6 +24,7 @@ from ostinato._ir.kernel import (
     Product,
     QuantizedMatMul,
     Read,
+    Recurrence,
     Reduction,
     Rowwise,
     Scan,
@@ -57,6 +58,8 @@ def run(kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int
                 for step in itertools.product(*(range(space.extents[axis]) for axis in steps)):
                     space.known = {axis: np.array(i) for axis, i in zip(steps, step)}
                     space.store(stores, axes)
+            case Recurrence():
+                _recur(kernel, space)
             case Fixpoint():
                 _settle(kernel, space)
             case Contraction(_, batch, rows, columns, depth, left, right):
@@ -80,6 +83,13 @@ def _with_prologue(kernel: WithPrologue, arrays: Mapping[Buffer, Array], space: 
             arrays = space.arrays = {**arrays, operand.buffer: np.zeros(size, arrays[operand.buffer].dtype)}
         space.store([Store(operand.buffer, operand.offset, kernel.left)], product.rows + product.depth_axes)
     return run(product, arrays, space.values) or space.fault
+
+
+def _recur(kernel: Recurrence, space: _Space) -> None:
+    space.store(kernel.initial, kernel.point)
+    for step in range(space.extents[kernel.step]):
+        space.known = {kernel.step: np.array(step)}
+        space.store(kernel.stores, kernel.point)
 
 
 def _settle(kernel: Fixpoint, space: _Space) -> None:

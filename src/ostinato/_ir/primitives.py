@@ -11,7 +11,7 @@ from ostinato._ir.operators import Op, ZeroedRows
 from ostinato._ir.scalar import Expr, Mask, carried, within
 from ostinato._ir.tensor import Load, Tensor, Value, broadcast_shape, elementwise, full, tabulate
 from ostinato._symbolic.constraints import require_same, simplest
-from ostinato._symbolic.dim import Dim, Shape, less_than, total
+from ostinato._symbolic.dim import Axis, Dim, Shape, less_than, total
 from ostinato._symbolic.index import axes_of
 from ostinato._symbolic.term import Term, find
 
@@ -111,6 +111,30 @@ class Fixpoint(Tensor):
     def whole_operands(self) -> list[Value]:
         """What is read at every step is computed beforehand."""
         return [load.tensor for load in find(self.fields, Load)]
+
+
+class Recurrence(Tensor):
+    """[steps + 1, parts, ...]: a state's history. Each part is `first`, and after each `step` is `following`.
+
+    Both are written in the axes from the third on. `following` may use Earlier, and sums that the kernel of this name
+    allows.
+    """
+
+    step: Axis
+    first: tuple[Expr, ...]
+    following: tuple[Expr, ...]
+
+    @property
+    def whole_operands(self) -> list[Value]:
+        """What is read at every step is computed beforehand."""
+        return [load.tensor for load in find(self.following, Load)]
+
+
+class Earlier(Expr):
+    """An element of one part of a Recurrence's state, as the step before left it."""
+
+    part: int
+    index: Shape
 
 
 class ArgSort(Tensor):

@@ -14,6 +14,7 @@ from ostinato._ir.instructions import Branch, Check, HostOperand, Loop, Origin
 from ostinato._ir.kernel import Buffer, Kernel, Read, Reduction, Store
 from ostinato._ir.kernel_graph import Block, HostCall, KernelGraph, KernelNode, Operand, Readback, Segment
 from ostinato._ir.operators import Op
+from ostinato._ir.primitives import Earlier
 from ostinato._ir.scalar import Apply, Carried, Checked, Computed, Const, Expr, Holds, Index, Mask
 from ostinato._ir.schedule import Schedule
 from ostinato._ir.size_printer import SizePrinter
@@ -103,6 +104,8 @@ class _Terms:
                 return f"{self[tensor]}[{self[index][1:-1]}{self._where(mask)}]"
             case Reduction(_, op, axes, body):
                 return f"{_REDUCTIONS[op]}({self[body]} for {self.axes(axes)})"
+            case Earlier(_, part, index):
+                return f"earlier{part}[{self[index][1:-1]}]"
             case Carried(_, number):
                 return f"carried{number}"
             case Checked(_, value, valid):
@@ -170,12 +173,14 @@ def kernel_text(kernel: Kernel, sizes: SizePrinter) -> list[str]:
     for name, field in list(zip(type(kernel).__match_args__, kernel.fields))[1:]:
         if isinstance(field, Kernel):
             body += kernel_text(field, sizes)
+        elif isinstance(field, tuple) and field and isinstance(field[0], Store):
+            body += map(terms.__getitem__, field)
         elif isinstance(field, Expr | Buffer) or (isinstance(field, Symbolic) and not isinstance(field, Axis)):
             body.append(f"{name} = {terms[field]}")
         elif axes := [each for each in terms_in(field) if isinstance(each, Axis)]:
             head.append(f"{name}({terms.axes(axes)})")
         elif isinstance(field, tuple):
-            body += [terms[each] if isinstance(each, Store) else f"{name} = {terms[each]}" for each in field]
+            body += [f"{name} = {terms[each]}" for each in field]
         elif field:
             head.append(name if field is True else f"{name}={terms[field]}")
     return [" ".join(head), *indented([*terms.lines, *body, *(terms[store] for store in kernel.stores)])]

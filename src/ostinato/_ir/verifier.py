@@ -16,6 +16,7 @@ from ostinato._ir.kernel import (
     Pointwise,
     QuantizedMatMul,
     Read,
+    Recurrence,
     Reduction,
     Rowwise,
     Scan,
@@ -202,6 +203,9 @@ def _axis_problems(kernel: Kernel) -> Iterator[str]:
             yield from _unbound([*stores, body], (*rows, column))
         case Serial(stores, axes, steps):
             yield from _unbound(stores, axes + steps)
+        case Recurrence(stores, initial, step):
+            yield from _unbound(initial, kernel.point)
+            yield from _unbound(stores, (step, *kernel.point))
         case Fixpoint(stores, axes, start, step, unsettled):
             yield from _unbound((*stores, *start, *step, unsettled), axes)
             if carried(step) != carried(start) or find(start, Carried) or {*find(kernel, Carried)} - {*carried(start)}:

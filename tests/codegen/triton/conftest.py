@@ -1,6 +1,8 @@
 import pytest
 
+from ostinato._codegen.triton import build as building
 from ostinato._devices import cuda as package
+from tests.support import CUDA
 
 pytest.importorskip("triton", reason="the cuda extra is not installed")
 
@@ -19,3 +21,11 @@ def open_device(request):
 @pytest.fixture
 def device(open_device):
     return open_device(use_tf32="0")
+
+
+@pytest.fixture
+def provider(open_device, monkeypatch):
+    if open_device().description.emulated:
+        monkeypatch.setattr(package, "open_device", lambda options, threads: open_device(**options))
+        monkeypatch.setattr(building, "build", lambda programs, target: (b"source" for _ in programs))
+    return CUDA

@@ -4,22 +4,12 @@ import numpy as np
 import pytest
 
 from ostinato import InferenceSession, ModelCompiler, SessionOptions
-from ostinato._codegen.triton import build as building
 from ostinato._codegen.triton.chip import Chip
-from ostinato._devices import cuda as package
 from ostinato._runtime import autotuner
 from ostinato._storage.bundle import programs
 from tests.compiler.ops.ml.test_forests import TREES, random_forest, rows
 from tests.compiler.ops.nodes import node
-from tests.support import CUDA, agree, assert_close, build, graph_id, normal, reference, session, trusting
-
-
-@pytest.fixture
-def provider(open_device, monkeypatch):
-    if open_device().description.emulated:
-        monkeypatch.setattr(package, "open_device", lambda options, threads: open_device(**options))
-        monkeypatch.setattr(building, "build", lambda programs, target: (b"source" for _ in programs))
-    return CUDA
+from tests.support import agree, assert_close, build, graph_id, normal, reference, session, trusting
 
 
 def encoder(dtype, width=64, layers=1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ostinato._codegen.triton.indices import Indices
 from ostinato._codegen.triton.operators import TAKES_LITERALS, in_memory, literal, operation, type_name, typed
@@ -40,18 +41,23 @@ class Expressions(Indices):
                 self.known[term] = value if value.text.isidentifier() else self.assign(_name(term), value)
         return self.known[expr]
 
-    def load(self, read: Read, name: str = "loaded", padded: bool = False, across: Iterable[TileAxis] = ()) -> Value:
-        """Lanes past an edge hold 0 if `padded`, and anything otherwise.
+    def load(self, read: Read, name: str = "loaded", **how: Any) -> Value:
+        if Loaded(read) not in self.known:
+            self.known[Loaded(read)] = self.assign(name, self.loading(read, **how))
+        return self.known[Loaded(read)]
+
+    def loading(
+        self, read: Read, padded: bool = False, across: Iterable[TileAxis] = (), volatile: bool = False
+    ) -> Value:
+        """The call that loads. Lanes past an edge hold 0 if `padded`, and anything otherwise.
 
         Each lane of the tile axes in `across` loads it separately, which saves broadcasting it through shared memory.
         """
-        if Loaded(read) not in self.known:
-            repeated = Value("", frozenset(across))
-            arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
-            if mask:
-                mask += ", other=0" * (padded or bool(read.mask))
-            self.known[Loaded(read)] = self.assign(name, derived(f"tl.load({arguments}{mask})", arguments))
-        return self.known[Loaded(read)]
+        repeated = Value("", frozenset(across))
+        arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
+        if mask:
+            mask += ", other=0" * (padded or bool(read.mask))
+        return derived(f"tl.load({arguments}{mask}{', volatile=True' * volatile})", arguments)
 
     def load_early(self, roots: object, weights_only: bool, across: Sequence[TileAxis] = ()) -> None:
         """Starts every load that needs nothing but the axes bound so far."""

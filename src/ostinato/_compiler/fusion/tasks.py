@@ -28,7 +28,7 @@ from ostinato._ir import oracle
 from ostinato._ir.graph import Branch, Call, Graph, HostCall, Provenance
 from ostinato._ir.kernel import Axes, Kernel, Pointwise, Read, Reduction, Rowwise, Store
 from ostinato._ir.kernel_graph import View, memory_type
-from ostinato._ir.primitives import Concatenation, Fixpoint, Scan, Scatter
+from ostinato._ir.primitives import Concatenation, Fixpoint, Recurrence, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Computed, Const, Expr, masked
 from ostinato._ir.tensor import Constant, Literal, Load, Map, Reduce, Tensor, Value
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, loops, nesting, ravel, symbols, volume
@@ -123,6 +123,9 @@ class TaskBuilder:
             case Fixpoint():
                 terms = self._inline((value.start, value.step, value.unsettled), group)
                 self._store(value, row_major(value.rank), partial(templates.fixpoint, value, *terms))
+            case Recurrence():
+                states = self._inline((value.first, value.following), group)
+                self._store(value, row_major(value.rank), partial(templates.recurrence, value, *states))
             case Tensor():
                 self._produce(value, group)
 

@@ -14,7 +14,18 @@ from ostinato._heuristics import FEW_CHANNELS, SHORT_REDUCTION, SHORT_WINDOW
 from ostinato._ir import kernel as kernels
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Kernel, Pointwise, Read, Reduction, Rowwise, Serial, Store
 from ostinato._ir.operators import Op
-from ostinato._ir.primitives import Attention, Convolution, Fixpoint, MatMul, QuantizedMatMul, Scan, Scatter, Write
+from ostinato._ir.primitives import (
+    Attention,
+    Convolution,
+    Earlier,
+    Fixpoint,
+    MatMul,
+    QuantizedMatMul,
+    Recurrence,
+    Scan,
+    Scatter,
+    Write,
+)
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, undecided
 from ostinato._ir.tensor import Load, Reduce, Tensor
 from ostinato._symbolic.dim import Axis, Dim, Shape, evaluate
@@ -71,6 +82,20 @@ def fixpoint(
     point = tensor.axes[:-1]
     stores = tuple(Store(result.buffer, result.offset_at((*point, k)), each) for k, each in enumerate(tensor.results))
     return kernels.Fixpoint(stores, loops(point), start, step, unsettled, tensor.limit)
+
+
+def recurrence(tensor: Recurrence, first: Sequence[Expr], following: tuple[Expr, ...], result: Placement) -> Kernel:
+    point, step = tensor.axes[2:], tensor.step
+
+    def stores(time: Dim, values: Sequence[Expr]) -> Stores:
+        return tuple(Store(result.buffer, result.offset_at((time, k, *point)), x) for k, x in enumerate(values))
+
+    sums, (*outer, column) = find(following, Reduction), loops(point)
+    weighted = loops([read.offset for read in find(tuple(sums), Read)])
+    batch, rows = (tuple(axis for axis in outer if (axis in weighted) == uses) for uses in (True, False))
+    earlier = {each: result.read((step, each.part, *each.index)) for each in find(following, Earlier)}
+    steps = stores(step + 1, substitute(following, earlier))
+    return kernels.Recurrence(steps, stores(0, first), step, batch, rows, column, sums[0].axes[0])
 
 
 def scatter(tensor: Scatter, result: Placement, writes: Sequence[Write]) -> Kernel:

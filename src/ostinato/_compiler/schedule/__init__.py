@@ -24,6 +24,7 @@ from ostinato._ir.kernel import (
     Kernel,
     Pointwise,
     QuantizedMatMul,
+    Recurrence,
     Rowwise,
     Scan,
     Serial,
@@ -65,6 +66,8 @@ def _cases(kernel: Kernel, scheduler: Scheduler) -> Sequence[Case]:
     match kernel:
         case Pointwise(axes=axes) | Serial(axes=axes) | Fixpoint(axes=axes):
             return scheduler.unsplit(kernel, {"points": volume(axes)})
+        case Recurrence(rows=rows):
+            return scheduler.unsplit(kernel, {"rows": volume(rows)})
         case Rowwise():
             return schedule_reduction(kernel, scheduler)
         case Scan():
