@@ -335,13 +335,27 @@ def image_convolution(height, width, channels, filters, border=1, types=(FLOAT, 
     return Contraction((store,), (), (b, y, x), (k,), (r, s, c), pixel, weights)
 
 
-def quantized_matmul(dtype, columns, depth, block, has_zeros=False, rounds_left=False):
-    """With a residual."""
+def quantized_matmul(dtype, columns, depth, block, has_zeros=False, rounds_left=False, bits=4, matrices=1):
+    """With a residual. Of several matrices, each of three groups of rows looks one up."""
     make, i, j, k = Buffers(), Axis(n, "i"), Axis(columns, "j"), Axis(depth, "k")
-    left, codes = make.dense(dtype, i, k), make.new(DType.uint32, columns * depth // 8, True)
-    scales, *zeros = (make.new(dtype, columns * depth // block, True) for _ in range(1 + has_zeros))
-    store = make.store(Accumulator(FLOAT) + make.dense(dtype, i, j), i, j, dtype=dtype)
-    return QuantizedMatMul((store,), (i,), j, k, left, codes, scales, next(iter(zeros), None), block, rounds_left)
+    batch, weights = (Axis(3, "g"),) * (matrices > 1), matrices * columns * depth
+    left, codes = make.dense(dtype, *batch, i, k), make.new(DType.uint32, weights * bits // 32, True)
+    scales, *zeros = (make.new(dtype, weights // block, True) for _ in range(1 + has_zeros))
+    store = make.store(Accumulator(FLOAT) + make.dense(dtype, *batch, i, j), *batch, i, j, dtype=dtype)
+    tables, matrix = (codes, scales, next(iter(zeros), None)), picked(make, batch, matrices) if batch else 0
+    return QuantizedMatMul((store,), (i,), j, k, left, *tables, block, rounds_left, None, bits, batch, matrix)
+
+
+def picked(make, batch, matrices):
+    return position(remainder(make.dense(DType.int32, *batch) & 0xFFFF, matrices), matrices)
+
+
+def grouped_product(columns, depth):
+    """Each of three groups of rows looks up one of five matrices."""
+    make, g, i, j, k = Buffers(), Axis(3, "g"), Axis(n, "i"), Axis(columns, "j"), Axis(depth, "k")
+    left, weights = make.dense(FLOAT, g, i, k), make.new(FLOAT, 5 * depth * columns, True)
+    right = read(weights, (picked(make, (g,), 5) * depth + k) * columns + j)
+    return Contraction((make.store(Accumulator(FLOAT), g, i, j),), (g,), (i,), (j,), (k,), left, right)
 
 
 # Each with the values of n to try it at.
@@ -383,6 +397,9 @@ KERNELS = {
     "framed_signal": (framed_signal(), [1, 50]),
     "quantized_matmul": (quantized_matmul(FLOAT, 70, 96, 32), [0, 1, 2, 19]),
     "half_quantized_matmul": (quantized_matmul(HALF, 5, 256, 128, has_zeros=True), [1, 6]),
+    "byte_quantized_matmul": (quantized_matmul(FLOAT, 21, 96, 32, bits=8), [1, 19]),
+    "grouped_quantized_matmul": (quantized_matmul(HALF, 21, 128, 64, True, matrices=5), [0, 1, 7]),
+    "grouped_product": (grouped_product(210, 250), [0, 1, 7]),
     "merged_products": (merged_products(), [20]),
     "normalisation": (normalisation(n, 100), [0, 1, 7]),
     "long_normalisation": (normalisation(2, n), [0, 1, 200, 9000]),

@@ -89,18 +89,19 @@ def test_weights_that_were_bfloat16_take_half_the_memory_and_lose_nothing():
             np.testing.assert_array_equal(ours.run(None, {"x": identity[rows]})[0], w[rows])
 
 
-@pytest.mark.parametrize("level", [0, 4])
-def test_weights_of_4_bits_stay_so_and_are_as_exact_as_onnxruntimes(level, provider):
+@pytest.mark.parametrize(("bits", "level"), [(4, 0), (4, 4), (8, 4)])
+def test_weights_of_few_bits_stay_so_and_are_as_exact_as_onnxruntimes(bits, level, provider):
     def model(level):
-        product = f"com.microsoft.MatMulNBits<K = 256, N = 96, block_size = 32, accuracy_level = {level}>(x, b, s)"
-        codes = np.random.default_rng(0).integers(0, 256, (96, 8, 16), np.uint8)
+        attributes = f"K = 256, N = 96, bits = {bits}, block_size = 32, accuracy_level = {level}"
+        product = f"com.microsoft.MatMulNBits<{attributes}>(x, b, s)"
+        codes = np.random.default_rng(0).integers(0, 256, (96, 8, 4 * bits), np.uint8)
         return build(f"g (float[N, 256] x) => (float[N, 96] y) {{ y = {product} }}", b=codes, s=normal(96, 8))
 
     ours, feed, stored = session(model(level), provider), {"x": normal(9, 256) ** 3}, {}
     compile_model(read_model(model(level)), target_for("avx2", {}), stored)
-    assert sum(each.nbytes for each in stored.values()) == 96 * 8 * (16 + 4)
+    assert sum(each.nbytes for each in stored.values()) == 96 * 8 * (4 * bits + 4)
     (exact,), (rounded,) = (reference(model(each)).run(None, feed) for each in (0, level))
-    assert_close(ours.run(None, feed), [exact], max(np.linalg.norm(rounded - exact) / np.linalg.norm(exact), 1e-5))
+    assert_close(ours.run(None, feed), [exact], np.linalg.norm(rounded - exact) / np.linalg.norm(exact) + 1e-5)
 
 
 def test_a_merged_export_starts_its_cache_in_one_branch_and_appends_in_the_other(provider):

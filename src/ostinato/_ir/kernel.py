@@ -30,7 +30,7 @@ from ostinato._ir.scalar import (
 )
 from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Atom, Axis, Dim, Range, at_most, bounds, evaluate
-from ostinato._symbolic.index import loops, stride
+from ostinato._symbolic.index import loops, stride, volume
 from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, find, substitute
 
@@ -311,8 +311,9 @@ class Contraction(Kernel):
 
     `left` is affine in `rows` and `depth` and does not use `columns`. Its mask, which pads a convolution, is affine
     too. `right` is affine in `depth` and `columns`, does not use `rows`, and has no mask. If its buffer is constant,
-    nothing else in the kernel reads that buffer, which is dense in the order: those batch axes that `right` uses,
-    depth, columns. Both have the same compute type, which the sum has too.
+    nothing else in the kernel reads that buffer, which is a stack of dense matrices of depth by columns. Each point of
+    `batch` takes the next one or, as in a mixture of experts, looks one up. Both operands have the same compute type,
+    which the sum has too.
 
     With `part`, the depth is split among the points of that axis (split-K), in any fixed way. Each makes the stores.
     """
@@ -329,6 +330,21 @@ class Contraction(Kernel):
     def depth_axes(self) -> Axes:
         return self.depth
 
+    @property
+    def matrices(self) -> Dim:
+        """How many matrices constant weights have."""
+        return self.right.buffer.size // volume(self.depth + self.columns)
+
+    @property
+    def matrix(self) -> Dim:
+        """Which of them a point of `batch` takes."""
+        axes = self.depth + self.columns
+        return substitute(self.right.offset, dict.fromkeys(axes, 0)) // volume(axes)
+
+    @property
+    def looks_up_weights(self) -> bool:
+        return bool(find(self.right.offset, Computed))
+
     def decomposed(self) -> Pointwise:
         """The same work without tiling, for a type that a target has no tiled kernel for."""
         dtype = self.left.dtype
@@ -337,13 +353,15 @@ class Contraction(Kernel):
 
 
 class QuantizedMatMul(Kernel):
-    """A product with 4-bit weights: sums `left * weight` over `depth`, then stores, with the sum as Accumulator.
+    """A product with weights of 4 or 8 `bits`: sums `left * weight` over `depth`, then stores the sum as Accumulator.
 
     `left` is float32 once read, affine in `rows`, dense along `depth`, and has no mask. `column` and `depth` have
     constant extents, and the latter is a multiple of `block`, a power of two from 16 up.
 
-    Three constant buffers, which nothing else in the kernel reads, have a row for each column. `codes` has eight to a
-    uint32, the first in its lowest bits. `scales` and `zeros` have a float for each block. Without `zeros` all are 8.
+    Three constant buffers, which nothing else in the kernel reads, have a row for each column of each matrix. `codes`
+    are unsigned and fill uint32, the first in its lowest bits. `scales` and `zeros` have a float for each block.
+    Without `zeros` all are `middle`. Each point of `batch` looks up its `matrix`, as in a mixture of experts.
+
     If `rounds_left`, a target may round each block of `left` to integers of 8 bits or more, with a scale of its own.
     `part` is as in a Contraction.
     """
@@ -358,10 +376,30 @@ class QuantizedMatMul(Kernel):
     block: int
     rounds_left: bool
     part: Axis | None = None
+    bits: int = 4
+    batch: Axes = ()
+    matrix: Dim = 0
 
     @property
-    def batch(self) -> Axes:
-        return ()
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def matrices(self) -> Dim:
+        return self.codes.size * self.per_word // volume((self.column, self.depth))
+
+    @property
+    def table_row(self) -> Dim:
+        """The row of the three buffers for `column`."""
+        return self.matrix * self.column.extent + self.column
+
+    @property
+    def looks_up_weights(self) -> bool:
+        return self.matrix != 0
 
     @property
     def columns(self) -> Axes:
@@ -376,16 +414,18 @@ class QuantizedMatMul(Kernel):
         """The element at `column` and `depth`."""
 
         def read(buffer: Buffer, run: int) -> Expr:
-            return Read(buffer.dtype.compute, (), buffer, self.column * (self.depth.extent // run) + self.depth // run)
+            offset = self.table_row * (self.depth.extent // run) + self.depth // run
+            return Read(buffer.dtype.compute, (), buffer, offset)
 
-        code = (read(self.codes, 8) >> self.depth % 8 * 4 & 15).astype(DType.float32)
-        return (code - (read(self.zeros, self.block) if self.zeros else 8)) * read(self.scales, self.block)
+        code = read(self.codes, self.per_word) >> self.depth % self.per_word * self.bits & 2 * self.middle - 1
+        zero = read(self.zeros, self.block) if self.zeros else self.middle
+        return (code.astype(DType.float32) - zero) * read(self.scales, self.block)
 
     def decomposed(self) -> Rowwise:
         """The same work, unpacking each weight where it is used."""
         total = Reduction(DType.float32, Op.ADD, (self.depth,), self.left * self.weight)
         stores = substitute(self.stores, {Accumulator(DType.float32): total})
-        return Rowwise(stores, (*self.rows, self.column), (self.depth,), False)
+        return Rowwise(stores, (*self.batch, *self.rows, self.column), (self.depth,), False)
 
 
 Product: TypeAlias = Contraction | QuantizedMatMul

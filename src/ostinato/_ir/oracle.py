@@ -65,9 +65,8 @@ def run(kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int
             case Contraction(_, batch, rows, columns, depth, left, right):
                 space.store_sums(kernel, space.product(space[left], space[right], batch, rows, columns, depth))
             case QuantizedMatMul(_, rows, column, depth, left):
-                space.store_sums(
-                    kernel, space.product(space[left], space[kernel.weight], (), rows, (column,), (depth,))
-                )
+                sums = space.product(space[left], space[kernel.weight], kernel.batch, rows, (column,), (depth,))
+                space.store_sums(kernel, sums)
             case WithPrologue():
                 return _with_prologue(kernel, arrays, space)
             case Attention():

@@ -25,14 +25,27 @@ class MatMul(Tensor):
     right: Tensor
 
 
+class GroupedMatMul(Tensor):
+    """[groups, rows, depth] by [matrices, depth, columns]. Each group takes the matrix that its int32 pick names."""
+
+    left: Tensor
+    right: Tensor
+    picks: Tensor
+
+
 class QuantizedMatMul(Tensor):
-    """[..., depth] by constant 4-bit weights, laid out as the kernel of the same name takes them."""
+    """[..., depth] by constant weights of 4 or 8 bits, laid out as the kernel of the same name takes them.
+
+    With `picks`, it is grouped as a GroupedMatMul is.
+    """
 
     left: Tensor
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
     rounds_left: bool
+    bits: int = 4
+    picks: Tensor | None = None
 
 
 class Convolution(Tensor):

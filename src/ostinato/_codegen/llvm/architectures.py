@@ -17,7 +17,9 @@ class Architecture:
     features: str = ""
 
 
-_AVX2 = Machine(32, 16, has_float16=True, has_masked_loads=True, has_pair_dot=True, byte_dot="small")
+_AVX2 = Machine(
+    32, 16, has_float16=True, has_masked_loads=True, has_pair_dot=True, byte_dot="small", has_nibble_dot=True
+)
 _ARCHITECTURES = {
     "avx512": Architecture("x86_64", "x86-64-v4", replace(_AVX2, vector_bytes=64, registers=32, has_gather=True)),
     "avx2": Architecture("x86_64", "x86-64-v3", _AVX2),

@@ -29,6 +29,9 @@ class DotPrinter(OperatorPrinter):
                 return self._pair_dot(*operands)
             case Code.BYTE_DOT:
                 return self._neon("usdot", *operands) if self._is_arm else self._x86_byte_dot(*operands)
+            case Code.NIBBLE_DOT:
+                pairs = self._byte_pairs(*operands[:2])
+                return self._bitcast(self._binary(Op.ADD, self._bitcast(operands[2], pairs.type), pairs), type)
             case Code.SIGNED_DOT:
                 return self._neon("sdot", *operands)
             case Code.SQUARE_DOT:
@@ -54,6 +57,10 @@ class DotPrinter(OperatorPrinter):
         type = total.type
         if self._machine.byte_dot == "all":
             return self.call(type, f"llvm.x86.avx512.vpdpbusd.{32 * type.lanes}", total, a, b)
-        operands = (self._bitcast(each, Type(DType.uint8, 4 * type.lanes)) for each in (a, b))
-        pairs = self.call(Type(DType.int16, 2 * type.lanes), _PAIRED_BYTE_PRODUCTS[type.lanes], *operands)
+        pairs = self._byte_pairs(a, b)
         return self._pair_dot(pairs, constant(pairs.type, b"\1\0" * pairs.type.lanes), total)
+
+    def _byte_pairs(self, a: Operand, b: Operand) -> Operand:
+        lanes = a.type.lanes
+        operands = (self._bitcast(each, Type(DType.uint8, 4 * lanes)) for each in (a, b))
+        return self.call(Type(DType.int16, 2 * lanes), _PAIRED_BYTE_PRODUCTS[lanes], *operands)

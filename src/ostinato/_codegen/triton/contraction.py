@@ -51,7 +51,7 @@ class _Sum:
         self.steps = ceil_divide(volume(product.depth), tile.depth * volume(product.parts))
 
     def write(self, block: Block, prologue: Prologue | None) -> Generator[None, None, Value]:
-        code, tile, weights = self.code, self.tile, self.product.weights
+        code, tile, weights = self.code, self.tile, self.product.early_weights
         part = block.place["part"]
         first = f"{part} * {self.steps} + " if part else ""
         shape = (tile.warps,) * tile.sliced + (tile.rows, tile.columns)

@@ -15,7 +15,7 @@ from ostinato._codegen.triton.frame import Writer
 from ostinato._codegen.triton.products import converted, operand
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import Array, DType
-from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue, free_axes
+from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue
 from ostinato._symbolic.dim import Axis
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.memo import memoized
@@ -77,7 +77,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Int4Weights:
-    """4-bit weights, which are unpacked in registers."""
+    """Weights of 4 or 8 bits, which are unpacked in registers."""
 
     kernel: QuantizedMatMul
 
@@ -86,17 +86,19 @@ class Int4Weights:
         return self.kernel.codes
 
     def load(self, code: Writer, depth_tile: DepthTile) -> DeferredLoad:
-        kernel, word = self.kernel, Axis(self.kernel.depth.extent // 8, "word")
+        kernel = self.kernel
+        word, block_words = Axis(kernel.depth.extent // kernel.per_word, "word"), kernel.block // kernel.per_word
 
         def tile(name: str, buffer: Buffer, words: int) -> Value:
-            offset = kernel.column * (word.extent // words) + word // words
+            offset = kernel.table_row * (word.extent // words) + word // words
             return operand(code, name, Read(buffer.dtype.compute, (), buffer, offset), depth, depth_tile.columns)
 
         with code.scope():
-            depth = depth_tile.bind(code, (word,), 8)
-            codes, scales = tile("codes", kernel.codes, 1), tile("scales", kernel.scales, kernel.block // 8)
-            zeros = tile("zeros", kernel.zeros, kernel.block // 8) if kernel.zeros else "tl.full((1, 1), 8, tl.float32)"
-        weights = Value(f"dequantized({codes}, {scales}, {zeros}, {depth.dimension})")
+            depth = depth_tile.bind(code, (word,), kernel.per_word)
+            codes, scales = tile("codes", kernel.codes, 1), tile("scales", kernel.scales, block_words)
+            middle = f"tl.full((1, 1), {kernel.middle}, tl.float32)"
+            zeros = tile("zeros", kernel.zeros, block_words) if kernel.zeros else middle
+        weights = Value(f"dequantized({codes}, {scales}, {zeros}, {depth.dimension}, {kernel.bits})")
         return partial(converted, code, weights, DType.float32)
 
 
@@ -118,8 +120,14 @@ class Factors:
 
     @property
     def weights(self) -> Buffer | None:
-        """The right factor's buffer, if it is constant and so may be read before the dependency wait."""
+        """The right factor's buffer, if it is constant."""
         return None if isinstance(self.right, Tensor) else self.right.buffer
+
+    @property
+    def early_weights(self) -> Buffer | None:
+        """The weights, if they may be read before the dependency wait: no earlier kernel picks among them."""
+        product = self.kernel.product if isinstance(self.kernel, WithPrologue) else self.kernel
+        return None if product.looks_up_weights else self.weights
 
 
 @memoized
@@ -133,9 +141,9 @@ def factors_of(whole: Product | WithPrologue, chip: Chip) -> Factors:
     right, depth, columns = kernel.right, volume(kernel.depth), volume(kernel.columns)
     if not (right.buffer.constant and isinstance(depth, int) and isinstance(columns, int) and columns):
         return factors(Tensor(right, kernel.depth), kernel.stores, dtype)
-    outer = (*(axis for axis in kernel.batch if axis in free_axes(right)), *kernel.columns)
+    row = kernel.matrix * columns + ravel(kernel.columns, extents(kernel.columns))
     padded = Axis(_padded(depth), "packed")
-    weights = Weights(replace(right, offset=ravel(outer, extents(outer)) * padded.extent + padded), padded)
+    weights = Weights(replace(right, offset=row * padded.extent + padded), padded)
     pack = partial(_pack, depth=depth, columns=columns, rounds=chip.tf32 and right.buffer.dtype is DType.float32)
     return factors(weights, kernel.stores, dtype, {right.buffer.position: pack})
 

@@ -32,10 +32,12 @@ def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator
     code.bind("row", product.batch + product.rows, block.place["row"])
     columns = code.bind_tile("column", product.columns, block.place["column_tile"], tile.columns, 0)
     steps = range(evaluate(ceil_divide(volume(product.depth), tile.depth), {}))
-    rights = [product.right.load(code, DepthTile(step, tile.depth, columns)) for step in steps]
+    loads = (product.right.load(code, DepthTile(step, tile.depth, columns)) for step in steps)
+    rights = list(loads) if product.early_weights else []
     code.load_early(product.stores, weights_only=True)
     prologue = prologue_of(product, code, tile, columns)
     yield
+    rights += loads
     lefts = (
         prologue.tiles() if prologue else [_left(code, product, DepthTile(step, tile.depth, columns)) for step in steps]
     )

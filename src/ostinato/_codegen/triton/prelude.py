@@ -101,14 +101,15 @@ def prefetch(buffer, threads, stretch, nbytes):
 
 
 @triton.jit
-def dequantized(codes, scales, zeros, depth: tl.constexpr):
-    """Dequantises words of eight codes each. `depth` is the dimension that grows eightfold."""
-    shifts = tl.expand_dims(tl.expand_dims(tl.arange(0, 8) * 4, 0), 2 - 2 * depth)
+def dequantized(codes, scales, zeros, depth: tl.constexpr, width: tl.constexpr):
+    """Dequantises words of codes that are `width` bits wide. `depth` is the dimension that grows."""
+    count: tl.constexpr = 32 // width
+    shifts = tl.expand_dims(tl.expand_dims(tl.arange(0, count) * width, 0), 2 - 2 * depth)
     # Placed in the low mantissa bits of 2 ** 23, a code becomes a float without a conversion.
-    bits = tl.expand_dims(codes, depth + 1) >> shifts.to(tl.uint32) & 15 | 0x4B000000
+    bits = tl.expand_dims(codes, depth + 1) >> shifts.to(tl.uint32) & (1 << width) - 1 | 0x4B000000
     centred = bits.to(tl.float32, bitcast=True) - 8388608.0 - tl.expand_dims(zeros.to(tl.float32), depth + 1)
     weights = centred * tl.expand_dims(scales.to(tl.float32), depth + 1)
-    return tl.reshape(weights, (codes.shape[0] * (8 - 7 * depth), codes.shape[1] * (1 + 7 * depth)))
+    return tl.reshape(weights, (codes.shape[0] * count ** (1 - depth), codes.shape[1] * count**depth))
 
 
 @triton.jit

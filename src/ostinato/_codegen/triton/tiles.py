@@ -40,7 +40,7 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
         columns=max(typical(columns), 1),
         depth=max(typical(depth), 1),
         itemsize=factors.dtype.itemsize,
-        weight_bits=4 if isinstance(factors.right, Int4Weights) else bits,
+        weight_bits=factors.right.kernel.bits if isinstance(factors.right, Int4Weights) else bits,
         tensor_cores=factors.dtype is not DType.float32 or chip.tf32,
         fixed=all(isinstance(size, int) for size in (batch, columns, depth)),
         gathers=bool(factors.left.mask),

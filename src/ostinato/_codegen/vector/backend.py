@@ -17,14 +17,15 @@ from ostinato._codegen.vector import (
     fixpoint,
     flash_decoding,
     gemv,
+    int4_tiles,
     pointwise,
     rowwise,
     scan,
 )
 from ostinato._codegen.vector.emitter import Emitter
 from ostinato._codegen.vector.fast_math import with_fast_math
-from ostinato._codegen.vector.int4 import Int4Weights
-from ostinato._codegen.vector.int4_gemv import Int4Gemv
+from ostinato._codegen.vector.int4_floats import FloatArithmetic
+from ostinato._codegen.vector.int4_integers import IntegerArithmetic, dot_for
 from ostinato._codegen.vector.loops import Function, Machine
 from ostinato._codegen.vector.outliers import Outliers
 from ostinato._codegen.vector.panels import Panels, is_packed_ahead
@@ -51,7 +52,7 @@ from ostinato._ir.kernel import (
 from ostinato._ir.operators import Op
 from ostinato._ir.schedule import Launch, Packings
 from ostinato._plan.plan import Program, Variant
-from ostinato._symbolic.dim import MAX_SIZE, Dim
+from ostinato._symbolic.dim import MAX_SIZE, Dim, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find
 
@@ -174,16 +175,21 @@ class VectorBackend:
         return _Stages(tiles, (*winograd.scratch, outliers.magnitudes), packings)
 
     def _quantized_matmul(self, kernel: QuantizedMatMul, bucket: Bucket, scratch: int) -> _Stages:
-        weights = Int4Weights(kernel, self.machine.lanes())
-        few = Int4Gemv(weights, kernel.rounds_left and self.machine.has_pair_dot, scratch)
-        packings = {table.position: weights.pack_table for table in (kernel.scales, kernel.zeros) if table}
-        packings[kernel.codes.position] = weights.pack_codes
-        if bucket.rows > few.most:
-            return _Stages([("", Tile("unpacked once", weights.multiply, kernel.written))], (), packings)
-        stages = _Stages([("", Tile("gemv", few.multiply, kernel.written))], (), packings)
-        return (
-            stages.after("round", Tile("int16", few.round_left, kernel.written), few.rounded) if few.rounds else stages
-        )
+        arithmetic: int4_tiles.Arithmetic
+        if dot := dot_for(kernel, self.machine):
+            arithmetic = IntegerArithmetic(self.machine, kernel, dot, scratch)
+        else:
+            arithmetic = FloatArithmetic(self.machine, kernel)
+        if bucket.rows > arithmetic.few:
+            tile = Tile("unpacked once", partial(int4_tiles.many_rows, arithmetic=arithmetic), kernel.written)
+        else:
+            height = power_of_two(bucket.rows)
+            lower = partial(int4_tiles.few_rows, arithmetic=arithmetic, height=height)
+            tile = Tile(f"{height} rows" if height > 1 else "gemv", lower, kernel.written)
+        stages = _Stages([("", tile)], (), arithmetic.weights.packings)
+        if isinstance(arithmetic, IntegerArithmetic):
+            return stages.after("round", Tile("integers", arithmetic.round_left, ()), arithmetic.rounded)
+        return stages
 
 
 def _loops(kernel: Kernel) -> Tile:

@@ -67,16 +67,15 @@ class _Tiling:
         ):
             tile = first + later
             number = outer.pop(len(panels.batch)) * block_tiles + tile
-            place = ravel(
-                [*outer, panel, depth_block], [*extents(outer_axes), panels.count, self.blocking.depth_blocks]
-            )
+            index = dict(zip(outer_axes, outer)) | {self.depth_block: depth_block}
+            matrix, group = substitute((panels.matrix, ravel(panels.groups, extents(panels.groups))), index)
+            place = ravel([matrix, group, panel, depth_block], [*panels.shape[:3], self.blocking.depth_blocks])
             sums = code.view(code.element(partial_sums, later * tile_size), self.dtype, is_written=True)
             weights = code.element(self.packed, place * self.depth * panels.width)
             with code.when(less_than(number, tiles)):
                 prefetch = self._next_panel(weights, tile, block_tiles)
                 source = code.view(weights, panels.dtype)
                 source = self.wide.holding(source, place) if self.wide else source
-                index = dict(zip(outer_axes, outer)) | {self.depth_block: depth_block}
                 self._tile(index, code.named(number, tiles), panel, source, sums, prefetch)
         count, work = volume(outer_axes) * panels.count, volume(panels.depth) + costs.cycles(self.epilogue.stores)
         units = count * (tiles if self.blocking.depth_blocks == 1 else blocks)

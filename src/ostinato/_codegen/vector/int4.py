@@ -1,62 +1,58 @@
-"""4-bit weights, packed with a column in each lane so that no sum crosses lanes, and their product with many rows.
-
-The rows share the work of unpacking: a stretch of the depth is dequantised into local memory, where tiles read it.
-"""
+"""Weights of 4 or 8 bits, packed with a column in each lane so that no sum crosses lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.indices import Lane
 from ostinato._codegen.vector.loops import Code
 from ostinato._codegen.vector.nests import merged, shared, sweep
+from ostinato._codegen.vector.panels import stored, stored_type
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
-from ostinato._codegen.vector.tile import accumulate, tallest
 from ostinato._dtypes import Array, DType
-from ostinato._ir.kernel import Buffer, QuantizedMatMul, Store
-from ostinato._ir.scalar import Accumulator, Expr, scalar
-from ostinato._symbolic.dim import Dim, Extremum, ceil_divide, evaluate
-from ostinato._symbolic.index import point_at, volume
+from ostinato._ir.kernel import Buffer, QuantizedMatMul
+from ostinato._ir.scalar import Accumulator, Expr
+from ostinato._ir.schedule import Packings
+from ostinato._symbolic.dim import Dim, ceil_divide, evaluate
+from ostinato._symbolic.index import extents, point_at, ravel, volume
 from ostinato._symbolic.term import substitute
 
 FLOAT = DType.float32
+# The width of a strip.
+VECTORS = 2
 _LONGEST_RUN = 32
 _LINE, _AHEAD = 64, 2048
-# A tile's width in vectors. A stretch of depth that wide stays in the first-level cache for a whole band of rows.
-_VECTORS, _STRETCH, _BAND = 2, 256, 128
+# The exchanges of bits that spread each bundle of codes evenly over a word, by the bits of a code and the bundle.
+_NIBBLES, _BYTES = (4, 0x00F000F0), (8, 0x0000FF00)
+_EXCHANGES = {(4, 2): (_NIBBLES, _BYTES), (4, 4): (_BYTES, _NIBBLES), (8, 2): (_BYTES,)}
+_CACHED_WORDS = 1 << 15
 
 
 @dataclass(frozen=True)
 class Run:
-    """A stretch of one block, for a panel's columns. Each of `words` has eight codes in each lane."""
+    """A stretch of one block, for a vector of columns. Each of `bundles` has neighbouring codes in each int32 lane."""
 
-    words: list[Expr]
+    bundles: list[Expr]
     scale: Expr
     zero: Expr | None
 
-    def pair(self, number: int) -> Expr:
-        """Two neighbouring codes, in the halves of an int32."""
-        return (self.words[number // 4] >> number % 4 * 4 & 0x000F000F).bitcast(DType.int32)
-
-    def weight(self, place: int) -> Expr:
-        code = self.words[place // 8] >> place % 2 * 16 + place % 8 // 2 * 4 & 15
-        return code.bitcast(DType.int32).astype(FLOAT) * self.scale + self.scale * (
-            -8 if self.zero is None else -self.zero
-        )
-
 
 @dataclass(frozen=True)
-class Int4Weights:
-    """A panel is one vector of columns. A strip, which is a unit of work, is a few."""
+class PackedWeights:
+    """A strip of columns lies together, and is a unit of work. One mask takes a `bundle` of codes out of a word.
+
+    `point` is the number of the point of the batch that `kernel` is bound to.
+    """
 
     kernel: QuantizedMatMul
     lanes: int
+    bundle: int
+    point: Dim = 0
 
     @property
     def columns(self) -> int:
@@ -67,8 +63,12 @@ class Int4Weights:
         return evaluate(self.kernel.depth.extent, {})
 
     @property
+    def rows(self) -> Dim:
+        return volume(self.kernel.rows)
+
+    @property
     def width(self) -> int:
-        return _VECTORS * self.lanes
+        return VECTORS * self.lanes
 
     @property
     def strips(self) -> Dim:
@@ -79,48 +79,72 @@ class Int4Weights:
         return min(self.kernel.block, _LONGEST_RUN)
 
     @property
+    def runs(self) -> int:
+        return self.depth // self.run_length
+
+    @property
     def lane(self) -> Lane:
         return Lane(self.lanes, "lane", self.lanes)
 
-    def pack_table(self, table: Array) -> Array:
-        """Repacks a table from a row for each column into panels, which have a vector for each index in a row."""
-        rows = table.reshape(self.columns, -1)
-        rows = np.pad(rows, [(0, -self.columns % self.width), (0, 0)]) if self.columns % self.width else rows
-        return rows.reshape(-1, self.lanes, rows.shape[1]).transpose(0, 2, 1).reshape(-1)
+    @property
+    def places(self) -> list[Dim]:
+        """The columns of each vector of a strip."""
+        return [vector * self.lanes + self.lane for vector in range(VECTORS)]
 
-    def pack_codes(self, table: Array) -> Array:
-        """A word's even codes go to its low half and the odd ones to its high half, so that one mask takes a pair."""
-        words = np.array(self.pack_table(table))
-        for distance, middle in (4, 0x00F000F0), (8, 0x0000FF00):
-            differences = (words ^ words >> distance) & middle
-            words ^= differences | differences << distance
+    @property
+    def packings(self) -> Packings:
+        tables = filter(None, (self.kernel.scales, self.kernel.zeros))
+        return {self.kernel.codes.position: self._pack_codes} | {
+            table.position: lambda flat, table=table: self._pack(stored(flat, stored_type(table))) for table in tables
+        }
+
+    def _pack(self, table: Array) -> Array:
+        """From a row for each column to strips, which have all their columns for each index in a row."""
+        rows = table.reshape(evaluate(self.kernel.matrices, {}), self.columns, -1)
+        if missing := -self.columns % self.width:
+            rows = np.pad(rows, [(0, 0), (0, missing), (0, 0)])
+        return rows.reshape(-1, self.width, rows.shape[2]).transpose(0, 2, 1).flatten()
+
+    def _pack_codes(self, table: Array) -> Array:
+        words = self._pack(table)
+        for start in range(0, words.size, _CACHED_WORDS):
+            part = words[start : start + _CACHED_WORDS]
+            for distance, middle in _EXCHANGES.get((self.kernel.bits, self.bundle), ()):
+                differences = (part ^ part >> distance) & middle
+                part ^= differences | differences << distance
         return words
 
     @contextmanager
-    def panels(self, code: Emitter, strip: Dim) -> Iterator[tuple[Dim, Dim]]:
-        """Loops over a strip's panels, with each one's number and its columns' places in the strip."""
-        with code.loop(_VECTORS) as vector:
-            yield strip * _VECTORS + vector, vector * self.lanes + self.lane
+    def shared(self, code: Emitter, *shape: Dim) -> Iterator[tuple[PackedWeights, list[Dim]]]:
+        """Loops over this part's share of the batch and a shape, with the weights at that point of the batch."""
+        batch = self.kernel.batch
+        with shared(code, (*extents(batch), *shape)) as index:
+            kernel = substitute(replace(self.kernel, batch=()), dict(zip(batch, index)))
+            kernel = replace(kernel, matrix=code.named(kernel.matrix, kernel.matrices))
+            yield replace(self, kernel=kernel, point=ravel(index[: len(batch)], extents(batch))), index[len(batch) :]
 
-    def run(self, code: Emitter, panel: Dim, start: Dim) -> Run:
-        """Reads a run, and prefetches a later one."""
-        kernel = self.kernel
+    def run(self, code: Emitter, strip: Dim, number: Dim) -> list[Run]:
+        """Reads a run for each vector of a strip, and prefetches a later one."""
+        kernel, first = self.kernel, self.kernel.matrix * self.strips + strip
 
-        def place(depth: Dim, each: int) -> Dim:
-            return (panel * (self.depth // each) + depth // each) * self.lanes
+        def row(table: Buffer, each: int, rows: int = 1) -> Buffer:
+            view = code.view(code.element(table, 0), stored_type(table))
+            start = code.element(view, (first * (self.depth // each) + number * self.run_length // each) * self.width)
+            for line in range(0, rows * self.width * view.dtype.itemsize, _LINE):
+                code.ordered(Code.PREFETCH, code.address(start, _AHEAD // (1 if rows > 1 else 4) + line, 1), detail=1)
+            return code.view(start, view.dtype)
 
-        def of_block(table: Buffer) -> Expr:
-            return code.fixed(read(table, place(start, kernel.block) + self.lane))
+        words = self.run_length // kernel.per_word
+        codes, scales = row(kernel.codes, kernel.per_word, words), row(kernel.scales, kernel.block)
+        zeros = row(kernel.zeros, kernel.block) if kernel.zeros else None
+        mask = sum(2 * kernel.middle - 1 << shift for shift in range(0, 32, 32 // self.bundle))
 
-        codes, scales = (
-            code.element(kernel.codes, place(start, 8)),
-            code.element(kernel.scales, place(start, kernel.block)),
-        )
-        for line in range(0, self.run_length * self.lanes // 2, _LINE):
-            code.ordered(Code.PREFETCH, code.address(codes, _AHEAD + line, 1), detail=1)
-        code.ordered(Code.PREFETCH, code.address(scales, _AHEAD // 4, 1), detail=1)
-        words = [read(kernel.codes, place(start + i, 8) + self.lane) for i in range(0, self.run_length, 8)]
-        return Run(words, of_block(kernel.scales), of_block(kernel.zeros) if kernel.zeros else None)
+        def bundles(place: Dim) -> Iterator[Expr]:
+            for word in range(words):
+                for shift in range(0, 32 // self.bundle, kernel.bits):
+                    yield (read(codes, word * self.width + place) >> shift & mask).bitcast(DType.int32)
+
+        return [Run([*bundles(place)], read(scales, place), zeros and read(zeros, place)) for place in self.places]
 
     def left(self, row: Dim, depth: Dim) -> Expr:
         rows, left = merged(self.kernel.rows, self.kernel.left)
@@ -135,44 +159,3 @@ class Int4Weights:
             code.store(
                 *emit_reductions(code, substitute(stores, {Accumulator(FLOAT): total, self.kernel.column: column}))
             )
-
-    def multiply(self, code: Emitter) -> Dim:
-        rows, width, height = volume(self.kernel.rows), self.width, tallest(code.machine.registers, _VECTORS)
-        sums, floats = code.local((_BAND + height) * width, FLOAT), code.local(_STRETCH * width, FLOAT)
-        bands = ceil_divide(rows, _BAND)
-        with shared(code, (bands, self.strips)) as (band, strip):
-            first, count = band * _BAND, code.remaining(rows, band * _BAND, _BAND)
-            with code.loop((count + height) * _VECTORS) as vector:
-                code.store(Store(sums, vector * self.lanes + self.lane, scalar(0, FLOAT)))
-            with code.loop(ceil_divide(self.depth, _STRETCH)) as stretch:
-                start, length = stretch * _STRETCH, code.remaining(self.depth, stretch * _STRETCH, _STRETCH)
-                self._unpack(code, strip, start, length, floats)
-                with code.loop(ceil_divide(count, height)) as tile:
-                    # Rows past the end repeat the last.
-                    own = [
-                        code.named(Extremum(False, first + tile * height + i, rows - 1), rows) for i in range(height)
-                    ]
-                    self._tile(code, own, start, length, floats, sums, tile * height * width)
-            with code.loop(count) as row:
-                self.store(code, first + row, strip, sums, row * width)
-        return costs.parts(bands * self.strips, (rows + 8) * self.strips * self.depth)
-
-    def _unpack(self, code: Emitter, strip: Dim, start: Dim, length: Dim, floats: Buffer) -> None:
-        size = self.run_length
-        with self.panels(code, strip) as (panel, column), code.loop(length // size) as number:
-            run = self.run(code, panel, start + number * size)
-            for place in range(size):
-                code.store(Store(floats, (number * size + place) * self.width + column, run.weight(place)))
-
-    def _tile(
-        self, code: Emitter, rows: list[Dim], start: Dim, length: Dim, floats: Buffer, sums: Buffer, corner: Dim
-    ) -> None:
-        columns = [vector * self.lanes + self.lane for vector in range(_VECTORS)]
-        places = [[corner + i * self.width + column for column in columns] for i in range(len(rows))]
-        totals = [[code.variable(read(sums, place), self.lane) for place in row] for row in places]
-        for steps in sweep(code, length, 1, 2):
-            for step in steps:
-                weights = [read(floats, step.start * self.width + column) for column in columns]
-                accumulate(code, totals, [self.left(row, start + step.start) for row in rows], weights)
-        for row, partial in zip(places, totals):
-            code.store(*(Store(sums, place, total.get()) for place, total in zip(row, partial)))

@@ -28,6 +28,7 @@ class Machine:
     has_gather: bool = False
     has_pair_dot: bool = False
     byte_dot: Literal["none", "small", "all"] = "none"
+    has_nibble_dot: bool = False
     has_signed_dot: bool = False
     has_square_dot: bool = False
     index: DType = DType.int64
@@ -87,6 +88,8 @@ class Code(Enum):
     BYTE_DOT = auto()  # four uint8 in a, four int8 in b
     SIGNED_DOT = auto()  # four int8 in each
     SQUARE_DOT = auto()  # [the type of a's bytes]: two rows of eight in a, two columns of eight int8 in b, 2 by 2 in c
+    # As BYTE_DOT, where a's bytes are below 16. c is two int16, each of which adds two of the products.
+    NIBBLE_DOT = auto()
 
     __hash__ = object.__hash__  # as DType's
 

@@ -14,7 +14,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, less_than, power_of_two, product
-from ostinato._symbolic.index import point_at, ravel, volume
+from ostinato._symbolic.index import extents, point_at, ravel, volume
 from ostinato._symbolic.term import substitute
 
 _VECTORS = 3
@@ -26,6 +26,8 @@ class Panels:
     """A matrix for each point of `batch` and `groups`, cut into panels of `width` columns and padded with zeros.
 
     `groups` are the leading column axes, where a vector that ran from one into the next could not be stored whole.
+    Weights that are looked up have `matrices` instead, of which a point of `batch` takes its `matrix`.
+
     An element holds `bundle` weights of one column, and a step along the last axis of `depth` takes them all.
     """
 
@@ -36,6 +38,8 @@ class Panels:
     width: int
     dtype: DType
     bundle: int
+    matrices: Dim
+    matrix: Dim
 
     @staticmethod
     def of(kernel: Contraction, machine: Machine) -> Panels:
@@ -45,10 +49,14 @@ class Panels:
         bundle = bundle_of(kernel, machine) if is_packed_ahead(kernel) else 1
         # A product of integers needs a register of its own.
         width = _width(volume(columns), lanes, 2 if bundle > 1 and machine.registers <= 16 else _VECTORS)
+        stack = volume(kernel.batch), ravel(kernel.batch, extents(kernel.batch))
+        if kernel.looks_up_weights and is_packed_ahead(kernel):
+            stack = kernel.matrices, kernel.matrix
         if bundle == 1:
-            return Panels(kernel.batch, groups, columns, kernel.depth, width, stored_type(kernel.right.buffer), 1)
+            dtype = stored_type(kernel.right.buffer)
+            return Panels(kernel.batch, groups, columns, kernel.depth, width, dtype, 1, *stack)
         depth = *kernel.depth[:-1], Axis(kernel.depth[-1].extent // bundle, "bundle")
-        return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle)
+        return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle, *stack)
 
     def left_of(self, kernel: Contraction) -> Read:
         """The left operand, in terms of this `depth`."""
@@ -61,7 +69,7 @@ class Panels:
 
     @property
     def shape(self) -> tuple[Dim, ...]:
-        return volume(self.batch), volume(self.groups), self.count, volume(self.depth), self.width
+        return self.matrices, volume(self.groups), self.count, volume(self.depth), self.width
 
     @property
     def size(self) -> Dim:
@@ -108,7 +116,8 @@ def stored(weights: Array, dtype: DType) -> Array:
 
 
 def is_packed_ahead(kernel: Contraction) -> bool:
-    return kernel.right.buffer.constant and isinstance(volume(kernel.batch + kernel.depth + kernel.columns), int)
+    batch = () if kernel.looks_up_weights else kernel.batch
+    return kernel.right.buffer.constant and isinstance(volume(batch + kernel.depth + kernel.columns), int)
 
 
 def _is_ragged(kernel: Contraction, lanes: int) -> bool:

@@ -6,7 +6,7 @@ from ostinato._codegen.wasm.printer import print_program
 from ostinato._plan.plan import Target
 
 # Of x86's 16 registers, engines keep one to themselves, and a product that is not fused takes another.
-MACHINE = Machine(16, 14, has_pair_dot=True)
+MACHINE = Machine(16, 14, has_pair_dot=True, has_nibble_dot=True)
 # The most threads that the player starts by default.
 _CORES = 4
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -15,21 +14,21 @@ from ostinato._dtypes import Array
 from ostinato._ir.kernel import Axes, Buffer, Contraction, QuantizedMatMul, Read
 from ostinato._ir.scalar import Expr, masked
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Symbol, bounds, ceil_divide, less_than, minimum, product, terms, total
-from ostinato._symbolic.index import extents, loops, point_at, ravel, volume
+from ostinato._symbolic.index import loops, point_at, ravel, volume
 from ostinato._symbolic.term import substitute
 
 # Columns of a panel: a row of it fills a 128-byte line of the cache.
 _PANEL = 32
 
 # A code is placed in a float's low mantissa bits, since GPUs convert integers at a fraction of the speed.
-_UNPACK = """fn unpack(words: vec4<u32>, step: i32) -> vec4<f32> {
-  let codes = (words >> vec4(4u * u32(step))) & vec4(15u);
-  return bitcast<vec4<f32>>(codes | vec4(0x4b000000u)) - 8388616.0;
-}"""
+_UNPACK = """fn unpack(words: vec4<u32>, step: i32) -> vec4<f32> {{
+  let codes = (words >> vec4({bits}u * u32(step))) & vec4({mask}u);
+  return bitcast<vec4<f32>>(codes | vec4(0x4b000000u)) - {origin}.0;
+}}"""
 # A driver might merge the two subtractions of that form, and so round the zero point.
-_UNPACK_WITH_ZEROS = """fn unpack(words: vec4<u32>, step: i32, zeros: vec4<f32>) -> vec4<f32> {
-  return vec4<f32>((words >> vec4(4u * u32(step))) & vec4(15u)) - zeros;
-}"""
+_UNPACK_WITH_ZEROS = """fn unpack(words: vec4<u32>, step: i32, zeros: vec4<f32>) -> vec4<f32> {{
+  return vec4<f32>((words >> vec4({bits}u * u32(step))) & vec4({mask}u)) - zeros;
+}}"""
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Operands:
     `right` gives it at one step of the depth, and `right_run` at all the steps of a run of `grain` vec4s.
     """
 
-    grain: ClassVar[int] = 1
+    grain = 1
     packings: Mapping[Buffer, Panels]
 
     def __init__(self, left: Read, batch: Axes, rows: Axes, columns: Axes, depth: Axes) -> None:
@@ -128,11 +127,10 @@ class Operands:
 class DenseOperands(Operands):
     def __init__(self, kernel: Contraction) -> None:
         super().__init__(kernel.left, kernel.batch, kernel.rows, kernel.columns, kernel.depth)
-        self._read = kernel.right
-        self._own_batch = tuple(axis for axis in kernel.batch if axis in loops([kernel.right.offset]))
-        batch, depth, columns = (bounds(volume(axes))[1] for axes in (self._own_batch, self.depth, self.columns))
-        is_packed = kernel.right.buffer.constant and batch and depth and columns
-        self.packings = {kernel.right.buffer: Panels(batch, depth, columns)} if is_packed else {}
+        self._kernel, self._read = kernel, kernel.right
+        depth, columns = (bounds(volume(axes))[1] for axes in (self.depth, self.columns))
+        batch = bounds(kernel.matrices)[1] if kernel.right.buffer.constant and depth and columns else 0
+        self.packings = {kernel.right.buffer: Panels(batch, depth, columns)} if batch else {}
 
     def _right(self, code: Printer) -> str:
         return code.vec4(code.values([self._weight(4 * self._vec4 + lane) for lane in range(4)]))
@@ -142,39 +140,40 @@ class DenseOperands(Operands):
 
     def _weight(self, column: Dim) -> Expr:
         if panels := self.packings.get(self._read.buffer):
-            batch = substitute(ravel(self._own_batch, extents(self._own_batch)), self.at_batch)
-            return panels.read(self._read.buffer, batch, self._step, column)
+            return panels.read(self._read.buffer, substitute(self._kernel.matrix, self.at_batch), self._step, column)
         inside = point_at(minimum(column, volume(self.columns) - 1), self.columns)
         return self._at_depth(substitute(self._read, self.at_batch | inside), self._step)
 
 
 class BlockOperands(Operands):
-    """Weights stay 4-bit until they are in registers. A run is one word of each column, so four make one read."""
-
-    grain = 2
+    """Weights stay packed until they are in registers. A run is one word of each column, so four make one read."""
 
     def __init__(self, kernel: QuantizedMatMul) -> None:
-        super().__init__(kernel.left, (), kernel.rows, (kernel.column,), (kernel.depth,))
-        self._kernel = kernel
-        depth, columns = bounds(kernel.depth.extent)[1], bounds(kernel.column.extent)[1]
-        steps = {kernel.codes: 8} | dict.fromkeys(filter(None, (kernel.scales, kernel.zeros)), kernel.block)
-        self.packings = {buffer: Panels(1, depth // each, columns, transposed=True) for buffer, each in steps.items()}
+        super().__init__(kernel.left, kernel.batch, kernel.rows, (kernel.column,), (kernel.depth,))
+        self._kernel, self.grain = kernel, kernel.per_word // 4
+        count, depth, columns = (bounds(n)[1] for n in (kernel.matrices, kernel.depth.extent, kernel.column.extent))
+        steps = dict.fromkeys(filter(None, (kernel.scales, kernel.zeros)), kernel.block)
+        steps[kernel.codes] = kernel.per_word
+        self.packings = {table: Panels(count, depth // n, columns, transposed=True) for table, n in steps.items()}
 
     def functions(self) -> list[str]:
-        return [*super().functions(), _UNPACK_WITH_ZEROS if self._kernel.zeros else _UNPACK]
+        kernel, unpack = self._kernel, _UNPACK_WITH_ZEROS if self._kernel.zeros else _UNPACK
+        numbers = {"bits": kernel.bits, "mask": 2 * kernel.middle - 1, "origin": 2**23 + kernel.middle}
+        return [*super().functions(), unpack.format_map(numbers)]
 
     def _right(self, code: Printer) -> str:
-        return self._weights(code, self._step // 8, "step & 7")
+        return self._weights(code, self._step // self._kernel.per_word, f"step & {self._kernel.per_word - 1}")
 
     def _right_run(self, code: Printer) -> list[str]:
-        word = local(self._kernel.depth.extent // 8, "run")
-        return [code.let(self._weights(code, word, str(step)), "weights") for step in range(8)]
+        word = local(self._kernel.depth.extent // self._kernel.per_word, "run")
+        return [code.let(self._weights(code, word, str(step)), "weights") for step in range(self._kernel.per_word)]
 
     def _weights(self, code: Printer, word: Dim, step: str) -> str:
         def vec4(buffer: Buffer, row: Dim) -> str:
-            reads = [self.packings[buffer].read(buffer, 0, row, 4 * self._vec4 + lane) for lane in range(4)]
+            reads = [self.packings[buffer].read(buffer, matrix, row, 4 * self._vec4 + lane) for lane in range(4)]
             return code.vec4(code.values(reads))
 
-        kernel, block = self._kernel, word // (self._kernel.block // 8)
+        kernel, block = self._kernel, word // (self._kernel.block // self._kernel.per_word)
+        matrix = substitute(kernel.matrix, self.at_batch)
         zeros = f", {vec4(kernel.zeros, block)}" if kernel.zeros else ""
         return f"unpack({vec4(kernel.codes, word)}, {step}{zeros}) * {vec4(kernel.scales, block)}"

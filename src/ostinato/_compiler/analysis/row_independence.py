@@ -21,6 +21,7 @@ from ostinato._ir.primitives import (
     Concatenation,
     Convolution,
     Fixpoint,
+    GroupedMatMul,
     MatMul,
     QuantizedMatMul,
     Scan,
@@ -247,7 +248,7 @@ def _reads(tensor: Tensor, index: Shape) -> tuple[object, ...] | None:
             return at(tensor.body, tensor.axes, index), tensor.window
         case MatMul(left=left, right=right):
             return along(left, index, tensor.rank - 1), along(right, index, tensor.rank - 2), left.shape[-1]
-        case QuantizedMatMul(left=left):
+        case QuantizedMatMul(left=left) | GroupedMatMul(left=left):
             weights = (each for each in tensor.whole_operands if each is not left and isinstance(each, Tensor))
             return along(left, index, tensor.rank - 1), *(each[_any_index(each)] for each in weights)
         case Convolution(input=x, filters=filters):

@@ -16,7 +16,7 @@ def flops(kernel: Kernel) -> Dim:
         case Contraction(_, batch, rows, columns, depth):
             return 2 * volume(batch + rows + columns + depth)
         case QuantizedMatMul(_, rows, column, depth):
-            return 2 * volume((*rows, column, depth))
+            return 2 * volume((*kernel.batch, *rows, column, depth))
         case Attention(_, batch, queries, keys, depth, width):
             return 2 * volume((*batch, queries, keys)) * (depth.extent + width.extent)
     operations = (term for term in find(kernel, Apply) + find(kernel, Reduction) if term.dtype.is_float)

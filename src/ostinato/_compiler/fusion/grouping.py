@@ -17,7 +17,7 @@ from ostinato._ir.graph import Graph
 from ostinato._ir.kernel import Axes
 from ostinato._ir.loops import invert
 from ostinato._ir.operators import Op
-from ostinato._ir.primitives import Attention, Convolution, MatMul, QuantizedMatMul, Scatter
+from ostinato._ir.primitives import Attention, Convolution, GroupedMatMul, MatMul, QuantizedMatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
 from ostinato._symbolic.dim import Shape
@@ -108,7 +108,8 @@ class _Grouping:
         for operand in value.whole_operands:
             self.stored.setdefault(operand, f"{type(value).__name__} reads its operands from memory")
         self._note_loads(group, value.fields, False)
-        if value not in self.stored and isinstance(value, MatMul | QuantizedMatMul | Convolution | Attention | Reduce):
+        is_product = isinstance(value, MatMul | GroupedMatMul | QuantizedMatMul | Convolution | Attention)
+        if value not in self.stored and isinstance(value, Tensor) and (is_product or isinstance(value, Reduce)):
             reason = self._fuse_epilogue(group, value, uses)
         if reason is None:
             return None

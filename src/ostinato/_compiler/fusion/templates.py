@@ -19,6 +19,7 @@ from ostinato._ir.primitives import (
     Convolution,
     Earlier,
     Fixpoint,
+    GroupedMatMul,
     MatMul,
     QuantizedMatMul,
     Recurrence,
@@ -26,7 +27,7 @@ from ostinato._ir.primitives import (
     Scatter,
     Write,
 )
-from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, undecided
+from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, undecided
 from ostinato._ir.tensor import Load, Reduce, Tensor
 from ostinato._symbolic.dim import Axis, Dim, Shape, evaluate
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, extents, loops, nesting, ravel, volume
@@ -58,6 +59,8 @@ def template_of(tensor: Tensor, memory: Memory, inline: Callable[[Expr], Expr]) 
     match tensor:
         case MatMul():
             return _matmul(tensor, memory)
+        case GroupedMatMul():
+            return _grouped_matmul(tensor, memory)
         case QuantizedMatMul():
             return _quantized_matmul(tensor, memory)
         case Convolution():
@@ -154,6 +157,23 @@ def _matmul(tensor: MatMul, memory: Memory) -> KernelTemplate:
     )
 
 
+def _grouped_matmul(tensor: GroupedMatMul, memory: Memory) -> KernelTemplate:
+    group, row, column = tensor.axes
+    stack, depth = axes_of(tensor.right.shape[:2], "k")
+    left, right = (_strided(operand, range(3), memory) for operand in (tensor.left, tensor.right))
+    weights = _read(right, (stack, depth, column))
+    if weights.buffer.constant:
+        weights = _own_weights(weights, loops([stack, depth, column]), memory)
+    picked = at(weights, [stack], [_picked(tensor.picks, tensor.right.shape[0], memory)])
+    operands = loops([group]), loops([row]), loops([column]), loops([depth]), _read(left, (group, row, depth)), picked
+    return KernelTemplate(tensor.axes, row_major(3), lambda stores: Contraction(stores, *operands))
+
+
+def _picked(picks: Tensor, matrices: Dim, memory: Memory) -> Dim:
+    """The matrix of each point of a product's first axis."""
+    return 0 if matrices == 1 else position(memory.placement(picks).read(picks.axes), matrices)
+
+
 def _quantized_matmul(tensor: QuantizedMatMul, memory: Memory) -> KernelTemplate:
     *rows, _ = tensor.axes
     column, depth = Axis(tensor.shape[-1], "column"), Axis(tensor.left.shape[-1], "k")
@@ -166,9 +186,14 @@ def _quantized_matmul(tensor: QuantizedMatMul, memory: Memory) -> KernelTemplate
 
     tables = table(tensor.codes), table(tensor.scales), None if tensor.zeros is None else table(tensor.zeros)
     left, block = _read(source, (*rows, depth)), evaluate(depth.extent // tensor.scales.shape[1], {})
+    matrix = 0 if tensor.picks is None else _picked(tensor.picks, tensor.codes.shape[0] // column.extent, memory)
+    batch = loops([matrix])
 
     def kernel(stores: Stores) -> Kernel:
-        return kernels.QuantizedMatMul(stores, loops(rows), column, depth, left, *tables, block, tensor.rounds_left)
+        axes = tuple(axis for axis in loops(rows) if axis not in batch), column, depth
+        return kernels.QuantizedMatMul(
+            stores, *axes, left, *tables, block, tensor.rounds_left, None, tensor.bits, batch, matrix
+        )
 
     return KernelTemplate((*rows, column), row_major(tensor.rank), kernel)
 

@@ -46,7 +46,7 @@ def _families(nodes: Sequence[KernelNode], context: Context) -> list[list[Kernel
 def _shared_part(kernel: Kernel) -> object:
     match kernel:
         case Contraction(_, (), rows, (Axis(int(width)),), depth, left, right):
-            if right.buffer.constant and width % COLUMN_ALIGNMENT == 0:
+            if right.buffer.constant and not kernel.looks_up_weights and width % COLUMN_ALIGNMENT == 0:
                 return rows, depth, left, right.buffer.dtype
     return None
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.nodes import Weight, check, integers, node
-from tests.support import normal, reference, session
+from tests.support import agree, normal, reference, session
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
 X, BIAS = normal(2, 5, 16), Weight(normal(16))
@@ -114,12 +114,23 @@ def test_quantised_nodes_are_within_one_step(operator, inputs, attributes):
 
 
 @pytest.mark.parametrize(
-    ("bits", "zeros"), [(4, None), (4, integers(U8, 16, 2)), (4, normal(16, 3)), (8, integers(U8, 16, 3)), (2, None)]
+    ("bits", "zeros"),
+    [
+        (4, None),
+        (4, integers(U8, 16, 2)),
+        (4, normal(16, 3)),
+        (8, integers(U8, 16, 3)),
+        (8, None),
+        (2, None),
+        (2, integers(U8, 16, 1)),
+    ],
 )
-def test_products_with_blocks_of_few_bits(bits, zeros):
+def test_products_with_blocks_of_few_bits(bits, zeros, provider):
     weights = [integers(U8, 16, 3, 2 * bits), normal(16, 3, seed=1), zeros, None, normal(16)]
     weights = [None if each is None else Weight(each) for each in weights]
-    assert check("com.microsoft.MatMulNBits", normal(2, 3, 40), *weights, K=40, N=16, bits=bits, block_size=16) == []
+    attributes = {"K": 40, "N": 16, "bits": bits, "block_size": 16}
+    model, feed = node("com.microsoft.MatMulNBits", normal(2, 3, 40), *weights, **attributes)
+    agree(model, feed, provider=provider)
 
 
 @pytest.mark.parametrize("zeros", [None, Weight(integers(U8, 7, 2))])
