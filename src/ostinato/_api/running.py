@@ -38,7 +38,6 @@ def start_run(
     names: Sequence[str],
     destinations: Sequence[Destination] = (),
     aliased: AliasedTensors | None = None,
-    may_shrink: bool = True,
 ) -> list[Any]:
     """`signature` is that of the feeds, names and destinations, or None if they have none."""
     graph_id, stop, waits = 0, NEVER_SET, True
@@ -50,34 +49,40 @@ def start_run(
         graph_id = -1
     if (device := runtime.capturing) and device.callers_stream.is_capturing():
         return run_captured(runtime, device, feeds, names, destinations, aliased)
-    if options is not None and _SHRINK in options._entries and may_shrink and _is_shrunk(runtime, options):
-        try:
-            arguments = signature, feeds, names, destinations, aliased
-            return start_run(runtime, captures, profile, options, *arguments, may_shrink=False)
-        finally:
+    shrinks = options is not None and _SHRINK in options._entries and _is_shrunk(runtime, options)
+    is_profiled = _profiler.is_on or profile is not None
+    waits = waits or is_profiled
+    key = signature and (signature, options is None, waits)
+    if not waits:
+        runtime.unfinished.lock.acquire()
+    try:
+        if is_profiled:
+            outputs = _profiling()[0](runtime, key, feeds, names, destinations, graph_id, stop, profile)
+        else:
+            outputs = rerun(runtime, key, feeds, names, destinations, graph_id, stop, waits)
+        if outputs is None:
+            run = (
+                _profiling()[1](runtime, graph_id, stop, profile)
+                if is_profiled
+                else Run(runtime, graph_id, stop, waits)
+            )
+            outputs = leaving_script(run, runtime, key, feeds).execute(feeds, names, destinations, aliased)
+        if not waits:
+            _mark_in_use(runtime, (*feeds.values(), *outputs, *(aliased.tensors.values() if aliased else ())))
+        return outputs
+    finally:
+        if not waits:
+            runtime.unfinished.lock.release()
+        if shrinks:
             runtime.synchronize()
             runtime.shrink()
-    if _profiler.is_on or profile:
-        key, (profiled_rerun, profiled_run) = signature and (signature, options is None, True), _profiling()
-        if (outputs := profiled_rerun(runtime, key, feeds, names, destinations, graph_id, stop, profile)) is None:
-            run = leaving_script(profiled_run(runtime, graph_id, stop, profile), runtime, key, feeds)
-            outputs = run.execute(feeds, names, destinations, aliased)
-        return outputs
-    key = signature and (signature, options is None, waits)
-    if waits:
-        if (outputs := rerun(runtime, key, feeds, names, destinations, graph_id, stop, True)) is None:
-            run = leaving_script(Run(runtime, graph_id, stop), runtime, key, feeds)
-            outputs = run.execute(feeds, names, destinations, aliased)
-        return outputs
-    with runtime.unfinished.lock:
-        if (outputs := rerun(runtime, key, feeds, names, destinations, graph_id, stop, False)) is None:
-            run = leaving_script(Run(runtime, graph_id, stop, waits=False), runtime, key, feeds)
-            outputs = run.execute(feeds, names, destinations, aliased)
-        unfinished = weakref.ref(runtime.unfinished)
-        for each in (*feeds.values(), *outputs, *(aliased.tensors.values() if aliased else ())):
-            if type(each) is DeviceTensor:
-                each.used_by = unfinished
-        return outputs
+
+
+def _mark_in_use(runtime: Runtime, tensors: Sequence[object]) -> None:
+    unfinished = weakref.ref(runtime.unfinished)
+    for each in tensors:
+        if type(each) is DeviceTensor:
+            each.used_by = unfinished
 
 
 def _is_shrunk(runtime: Runtime, options: RunOptions) -> bool:

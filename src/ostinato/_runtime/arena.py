@@ -45,6 +45,7 @@ class Arena:
         self.addressed = self.queue if isinstance(self.queue, AddressedQueue) else None
         self.redirects = self.addressed.redirects if self.addressed else {}
         self.borrowed: dict[int, Array | DeviceTensor] = {}
+        self._saved: list[tuple[int, DeviceTensor]] = []
         self.prepared: Memo[Hashable, Any] = Memo(_BINDINGS_REMEMBERED)
         self.stop, self.waits, self._has_ended = NEVER_SET, True, False
         self._backlog = Backlog()
@@ -83,6 +84,11 @@ class Arena:
         own: Any = self._memories[slot]
         self.borrowed[slot], self.redirects[own.address] = tensor, address
         self.in_flight.append(tensor)
+
+    def save(self, slot: int, tensor: Any) -> None:
+        """Keeps a borrowed tensor's contents in the slot that it stands in for. A fault in this run restores them."""
+        self.copy(tensor.memory, self._memories[slot], tensor.nbytes)
+        self._saved.append((slot, tensor))
 
     def contents(self, location: Location) -> object:
         """The memory in which this run has a slot's value, for copying from."""
@@ -223,6 +229,7 @@ class Arena:
         if self.redirects:
             self.redirects.clear()
             self.borrowed.clear()
+            self._saved.clear()
         return is_sound
 
     def synchronize(self) -> None:
@@ -261,6 +268,8 @@ class Arena:
     def _report(self, faulty: list[ControlBlock]) -> None:
         first = next(control for control in self._control_blocks.values() if control in faulty)
         message = first.faults[int(first.code[0])]
+        for slot, tensor in self._saved:
+            self.copy(self._memories[slot], tensor.memory, tensor.nbytes)
         for control in faulty:
             self.write(control.fault, np.zeros(1, np.int32))
         self.synchronize()

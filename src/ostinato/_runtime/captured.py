@@ -44,7 +44,7 @@ def run_captured(
             arena.aliases = aliased.aliases if aliased else None
             transfers = Transfers(arena, start, names, destinations)
             transfers.put_inputs(feeds, start.copied)
-            transfers.place_outputs(trace, may_fail=False)
+            transfers.place_outputs(trace)
             for sized in trace.segments:
                 bound = bind(arena, sized)
                 arena.set_sizes(bound.control, sized)

@@ -18,7 +18,7 @@ from ostinato._runtime.arena import Arena
 from ostinato._runtime.borrowing import is_dense
 from ostinato._runtime.host_values import HostValues, owned
 from ostinato._runtime.interpreter import Start
-from ostinato._runtime.run import Path, Run, may_fail
+from ostinato._runtime.run import Path, Run
 from ostinato._runtime.runtime import Repeated, Runtime
 from ostinato._runtime.script import Script
 from ostinato._runtime.sizing import Sized
@@ -97,6 +97,8 @@ def _follow(
     if script.redirects:
         arena.redirects |= script.redirects
         arena.in_flight += feeds, destinations
+        for slot, position in script.saved:
+            arena.save(slot, destinations[position])
     for name, memory in script.written:
         arena.write(memory, feeds[name])
     if script.transferred or script.outputs is None:
@@ -112,7 +114,7 @@ def _follow(
                 array = placed[position] = arena.new_array(shape, dtype)
                 arena.borrow(slot, array, address_of(array))
         elif transfers and step is None and script.outputs is None:
-            transfers.place_outputs(trace, may_fail(arena, trace))
+            transfers.place_outputs(trace)
         for bound, sized in launches:
             if launcher:
                 launcher(arena, script.start.interpreter.plan, sized)

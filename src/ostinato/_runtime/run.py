@@ -157,7 +157,7 @@ class Run:
             if trace.resume and self._aliased and not backups and trace.segments and trace.resume.leads_to_guard:
                 backups = self._back_up(self._aliased)
             if trace.exit is None:
-                self._transfers.place_outputs(trace, may_fail(arena, trace))
+                self._transfers.place_outputs(trace)
             for sized in trace.segments:
                 self._launch(trace, sized)
                 self._has_launched = True
@@ -220,10 +220,3 @@ class Run:
         for tensor, backup in backups:
             self._arena.copy(tensor.memory, backup.memory, backup.nbytes)
         return backups
-
-
-def may_fail(arena: Arena, last: Trace) -> bool:
-    """Whether a run could raise after the first kernel of its last trace."""
-    if arena.stop is not NEVER_SET and (arena.synchronous or len(last.segments) > 1):
-        return True
-    return arena.waits and bool(arena.unchecked or last.has_faults)

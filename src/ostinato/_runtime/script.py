@@ -71,11 +71,12 @@ class Script:
         self.fresh: list[Fresh] = []
         self.outputs = self._outputs(arena, transfers)
         self.redirects: dict[int, int] = {}
+        self.saved: list[tuple[int, int]] = []
         is_fixed = all(type(each) is DeviceTensor for each in arena.borrowed.values()) and len(path) == 1
         if self.outputs is None or (transfers.is_bound and not is_fixed):
             self.outputs, self.fresh = None, []
         elif is_fixed:
-            self.redirects = dict(arena.redirects)
+            self.redirects, self.saved = dict(arena.redirects), transfers.saved
             self.transferred = [each for each in self.transferred if each[1] not in arena.borrowed]
 
     def _outputs(self, arena: Arena, transfers: Transfers) -> list[Array | str | int] | None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ostinato._devices.device import address_of
+from ostinato._devices.device import NEVER_SET, address_of
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._ir.instructions import HostOperand
@@ -28,7 +28,10 @@ _GIVEN = np.ndarray, DeviceTensor
 
 
 class Transfers:
-    """For one attempt at a run. `placed` has the outputs that kernels write directly, by their place in `names`."""
+    """For one attempt at a run. `placed` has the outputs that kernels write directly, by their place in `names`.
+
+    `saved` has the slot and the place of each of those that a fault would have to restore.
+    """
 
     def __init__(self, arena: Arena, start: Start, names: Sequence[str], destinations: Sequence[Destination]) -> None:
         self._arena, self._start, self.names = arena, start, names
@@ -36,6 +39,7 @@ class Transfers:
         self.is_bound = bool(destinations or arena.aliases)
         self._written: Written | None = None
         self.placed: dict[int, Array | DeviceTensor] = {}
+        self.saved: list[tuple[int, int]] = []
 
     def put_inputs(self, feeds: Mapping[str, Any], inputs: Sequence[InputCopy]) -> None:
         arena, borrowable = self._arena, self._start.interpreter.borrowable.inputs
@@ -52,11 +56,17 @@ class Transfers:
             else:
                 arena.write(memory, on_host(value))
 
-    def place_outputs(self, trace: Trace, may_fail: bool) -> None:
-        """Before the last trace is launched. If that `may_fail`, the caller's own memory must stay as it is."""
+    def place_outputs(self, trace: Trace) -> None:
+        """Before the last trace is launched. If that fails, the caller's own memory must be left as it is.
+
+        On a GPU, saving that memory beforehand takes one wait fewer than filling it afterwards.
+        """
         arena, interpreter = self._arena, self._start.interpreter
         if not arena.addressed:
             return
+        may_fault = arena.waits and bool(arena.unchecked or trace.has_faults)
+        may_stop = arena.stop is not NEVER_SET and bool(arena.synchronous or trace.segments[1:])
+        may_fail = may_stop or (may_fault and arena.synchronous is not None)
         if self.is_bound:
             may_fail = may_fail or bool(self._misfit(trace)) or not self._callers_outputs().is_disjoint
         for sized in trace.segments:
@@ -70,6 +80,9 @@ class Transfers:
                     is_wanted = not (may_fail and isinstance(destination, _GIVEN))
                 if is_wanted:
                     self._place(position, slot, needs[slot], trace.shapes[name])
+                if may_fault and position in self.placed and isinstance(destination, DeviceTensor):
+                    arena.save(slot, destination)
+                    self.saved.append((slot, position))
 
     def take_outputs(self, trace: Trace, host: HostValues) -> list[Any]:
         """Arrays are full once the arena is synchronised."""
