@@ -86,6 +86,9 @@ class Hardware:
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.
     tiny_product: int = 0
+    # How many times as fast as a plain product of float32 are one of bytes, and a 3 by 3 convolution of stride 1.
+    byte_speedup: float = 1
+    winograd_speedup: float = 1
     # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
     binding_bytes: int = 1 << 62

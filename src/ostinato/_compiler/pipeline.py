@@ -20,6 +20,7 @@ from ostinato._compiler.fusion import fuse
 from ostinato._compiler.graph_passes.attention import match_attention
 from ostinato._compiler.graph_passes.concatenation import decompose_concatenations
 from ostinato._compiler.graph_passes.ensembles import batch_ensembles
+from ostinato._compiler.graph_passes.integer_products import use_integer_products
 from ostinato._compiler.graph_passes.recurrences import match_recurrences
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
 from ostinato._compiler.graph_passes.strings import move_strings_to_host
@@ -48,6 +49,7 @@ GRAPH_PASSES: tuple[GraphPass, ...] = (
     move_strings_to_host,
     fuse_string_lookups,
     batch_ensembles,
+    use_integer_products,
     decompose_concatenations,
     match_attention,
     match_recurrences,

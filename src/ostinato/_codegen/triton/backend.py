@@ -55,6 +55,7 @@ class TritonBackend:
             launch_operations=1 << 23,
             parallel_scatters=True,
             tiny_product=512,
+            byte_speedup=4,
             buckets={
                 "points": (1 << 16, 1 << 20),
                 "columns": (64, 256, 1024, 2 * rowwise.MAX_ELEMENTS),

@@ -86,7 +86,7 @@ class VectorBackend:
 
     def __init__(self, machine: Machine, cores: int, print: Callable[[Function], Program]) -> None:
         self.machine, self._print, self._simplified = machine, print, cache(self._with_plain_operators)
-        lanes = machine.lanes()
+        lanes, pair_speedup = machine.lanes(), 1.3 if machine.has_pair_dot else 1
         self.hardware = Hardware(
             units=cores,
             unit_elements=1 << 14,
@@ -95,6 +95,8 @@ class VectorBackend:
             flash_decoding=FlashDecoding(max(lanes // 4, 1), MAX_SIZE, keys=0, part_keys=flash_decoding.PART_KEYS),
             launch_operations=1 << 14,
             streams=16,
+            byte_speedup=4 if machine.byte_dot == "all" or machine.has_signed_dot else pair_speedup,
+            winograd_speedup=2.5,
             buckets={"rows": (1, 2, 4, TYPICAL_SIZE), "queries": (lanes, TYPICAL_SIZE)},
             attention_width=attention.WIDEST,
         )

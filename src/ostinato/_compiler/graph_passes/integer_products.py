@@ -1,0 +1,140 @@
+"""Multiplies the bytes themselves where both operands of a product are dequantised, as in a QDQ model.
+
+A scale that does not vary along the depth can be applied to the sum instead. The sum is then exact.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ostinato._codegen.backend import Hardware
+from ostinato._compiler.context import Context
+from ostinato._compiler.ops.integer_products import centred_convolution, integer_product
+from ostinato._dtypes import DType
+from ostinato._heuristics import FEW_CHANNELS
+from ostinato._ir.graph import Graph
+from ostinato._ir.operators import Op
+from ostinato._ir.primitives import Convolution, MatMul
+from ostinato._ir.scalar import Apply, Const, Expr, scalar
+from ostinato._ir.tensor import Load, Map, Tensor, Value, contents_of, tabulate
+from ostinato._symbolic.constraints import Constraints, Facts, collecting
+from ostinato._symbolic.dim import Axis, Shape, bounds, product
+from ostinato._symbolic.index import at, extents
+from ostinato._symbolic.term import find
+
+_BYTES = (DType.int8, DType.uint8)
+# So many products of two differences of bytes always fit an int32.
+_DEEPEST = 2**31 // 255**2
+# Dot products take up to this many steps of depth at once.
+_BUNDLE = 4
+
+
+class _Quantized(NamedTuple):
+    """The element of `(code - zero) * scale` at some axes."""
+
+    code: Load
+    zero: Expr
+    scale: Expr
+
+    def tensors(self, axes: Shape, shape: Shape) -> tuple[Tensor, Tensor]:
+        """The codes, and the zero point as a scalar or a vector."""
+        dtype, channel = self.code.tensor.dtype, find(self.zero, Axis)
+        codes = tabulate(dtype, shape, lambda *index: at(self.code, axes, index))
+        return codes, tabulate(dtype, extents(channel), lambda *index: at(self.zero, channel, index))
+
+
+def use_integer_products(graph: Graph, context: Context) -> Graph:
+    def rewritten(value: Value, original: Value) -> Value:
+        if not isinstance(value, MatMul | Convolution) or value.dtype.compute is not DType.float32:
+            return value
+        if not _gains(value, context.hardware):
+            return value
+        return _product(value) if isinstance(value, MatMul) else _convolution(value)
+
+    # Lowering has settled all the sizes, so no condition that is noted here is new.
+    with collecting(Constraints(Facts({}))):
+        return graph.rewritten(rewritten)
+
+
+def _gains(value: MatMul | Convolution, hardware: Hardware) -> bool:
+    depth, *window = value.left.shape[-1:] if isinstance(value, MatMul) else value.filters.shape[1:]
+    if not isinstance(depth, int) or depth % _BUNDLE or depth < FEW_CHANNELS:
+        return False
+    is_winograd = isinstance(value, Convolution) and window == [3, 3] and value.strides == value.dilations == (1, 1)
+    rival = hardware.winograd_speedup if is_winograd else 1
+    return hardware.byte_speedup > rival and bounds(depth * product(window))[1] <= _DEEPEST
+
+
+def _product(value: MatMul) -> Tensor:
+    *_, depth, column = value.right.axes
+    left, right = _quantized(value.left, ()), _quantized(value.right, (column,))
+    if not (left and right and right.code.tensor.is_constant and _uses_only(right.code, (depth, column))):
+        return value
+    a, a_zero = left.tensors(value.left.axes, value.left.shape)
+    b, b_zero = right.tensors((depth, column), value.right.shape[-2:])
+    sums = integer_product(a, b, a_zero, b_zero)
+    return _scaled(value, sums, left.scale * at(right.scale, [column], value.axes[-1:]))
+
+
+def _convolution(value: Convolution) -> Tensor:
+    channel = value.filters.axes[0]
+    left, right = _quantized(value.input, ()), _quantized(value.filters, (channel,))
+    if not (left and right and value.filters.is_constant):
+        return value
+    x, x_zero = left.tensors(value.input.axes, value.input.shape)
+    filters, filter_zero = right.tensors(value.filters.axes, value.filters.shape)
+    sums = centred_convolution(replace(value, dtype=DType.int32, input=x, filters=filters), x_zero, filter_zero)
+    return _scaled(value, sums, left.scale * at(right.scale, [channel], value.axes[1:2]))
+
+
+def _scaled(value: Tensor, sums: Tensor, scale: Expr) -> Tensor:
+    return Map(value.dtype, value.shape, sums[value.axes].astype(DType.float32) * scale)
+
+
+def _quantized(x: Tensor, channel: Shape) -> _Quantized | None:
+    """The parts of a dequantised tensor, if its scale and its zero point vary along no other axis than `channel`."""
+    match _defined(x[x.axes]):
+        case Apply(DType.float32, Op.MULTIPLY, (steps, scale)):
+            pass
+        case _:
+            return None
+    match _defined(steps):
+        case Apply(_, Op.CAST, (centred,)):
+            centred = _defined(centred)
+        case _:
+            return None
+    match centred:
+        case Apply(_, Op.SUBTRACT, operands):
+            code, zero = map(_defined, operands)
+        case _:
+            code, zero = centred, scalar(0, DType.int32)
+    if not (isinstance(code, Load) and code.tensor.dtype in _BYTES and not code.mask):
+        return None
+    is_plain = _fits(zero, code.tensor.dtype) and _uses_only((zero, scale), channel)
+    return _Quantized(code, zero, scale) if is_plain else None
+
+
+def _fits(zero: Expr, dtype: DType) -> bool:
+    match zero:
+        case Load(mask=(), tensor=tensor):
+            known = contents_of(tensor)
+            return tensor.dtype is dtype or (known is not None and np.array_equal(known, known.astype(dtype.numpy)))
+        case Const():
+            return np.array_equal(zero.array, zero.array.astype(dtype.numpy))
+    return False
+
+
+def _defined(value: Expr) -> Expr:
+    """Looks through loads of maps, as far as an operation or a byte."""
+    while isinstance(value, Load) and isinstance(value.tensor, Map) and not value.mask:
+        if value.tensor.dtype in _BYTES:
+            break
+        value = at(value.tensor.body, value.tensor.axes, value.index)
+    return value
+
+
+def _uses_only(value: object, axes: Shape) -> bool:
+    return set(find(value, Axis)) <= set(axes)
