@@ -69,7 +69,7 @@ class Outliers:
 
     @property
     def _plain(self) -> Panels:
-        return replace(self.mapped, batch=(), depth=self.winograd.kernel.depth)
+        return replace(self.mapped, batch=(), depth=self.winograd.kernel.depth, matrices=1, matrix=0)
 
     @property
     def _pixels(self) -> Axes:
