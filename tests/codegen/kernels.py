@@ -335,6 +335,15 @@ def image_convolution(height, width, channels, filters, border=1, types=(FLOAT, 
     return Contraction((store,), (), (b, y, x), (k,), (r, s, c), pixel, weights)
 
 
+def planar_product(dtype, step, columns):
+    """Two images of n pixels, which are stored with their channels first, at every `step`th place."""
+    make, b, i, j, k = Buffers(), Axis(2, "b"), Axis(n, "i"), Axis(columns, "j"), Axis(6, "k")
+    operands = make.dense(dtype, b, i, k), make.dense(dtype, k, j, constant=True)
+    value = Accumulator(dtype) + make.dense(dtype, j) + make.dense(dtype, b, j, i)
+    store = Store(make.new(dtype, 2 * columns * n * step), ((b * columns + j) * n + i) * step, value)
+    return Contraction((store,), (), (b, i), (j,), (k,), *operands)
+
+
 def quantized_matmul(dtype, columns, depth, block, has_zeros=False, rounds_left=False, bits=4, matrices=1):
     """With a residual. Of several matrices, each of three groups of rows looks one up."""
     make, i, j, k = Buffers(), Axis(n, "i"), Axis(columns, "j"), Axis(depth, "k")
@@ -373,6 +382,7 @@ KERNELS = {
     "gather": (gather(256), [0, 37]),
     "depthwise": (depthwise(3), [1, 7]),
     "wide_depthwise": (depthwise(7), [4]),
+    "widest_depthwise": (depthwise(13), [3]),
     "convolution": (convolution(32), [0, 1, 7]),
     "first_convolution": (convolution(3, step=2, channels_first=True), [1, 9]),
     "wide_convolution": (image_convolution(5, n, 5, 20, border=2, dilation=2), [3, 45]),
@@ -392,6 +402,8 @@ KERNELS = {
     "batched_product": (product(FLOAT, FLOAT, rows=11, columns=64, depth=7, batch=3), [0]),
     "vector_product": (product(FLOAT, FLOAT, rows=1, depth=n, constant=False), [0, 50]),
     "transposed_product": (transposed_product(), [1, 13]),
+    "planar_product": (planar_product(FLOAT, 1, 29), [0, 1, 128, 203]),
+    "strided_planar_product": (planar_product(DType.float64, 2, 3), [75]),
     "upsampling": (upsampling(24), [9]),
     "narrow_upsampling": (upsampling(2), [9]),
     "framed_signal": (framed_signal(), [1, 50]),

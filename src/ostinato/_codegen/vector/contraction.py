@@ -24,6 +24,8 @@ from ostinato._symbolic.index import extents, loops, ravel, volume
 from ostinato._symbolic.term import substitute
 
 _LINE = 64
+# In lanes. So many tiles have whole vectors of rows, whatever their height.
+_WIDEST_VECTOR = 16
 
 
 def with_fewest_batches(kernel: Contraction) -> Contraction:
@@ -47,6 +49,7 @@ class _Tiling:
         self.blocking = blocking = Blocking(code.machine, panels, self.left_rows, self.dtype)
         self.lanes, self.heights, self.height = blocking.lanes, blocking.heights, blocking.heights[0]
         self.epilogue = Epilogue(code, kernel, panels, self.height)
+        self.is_transposed = self.epilogue.is_transposed
         self.depth_block, self.depth = Axis(blocking.depth_blocks, "depth_block"), volume(blocking.steps)
         self.left = substitute(left, blocking.position(self.depth_block))
         self.wide = WidePanel.of(code, panels.dtype, self.depth * panels.width)
@@ -55,30 +58,31 @@ class _Tiling:
         code, panels = self.code, self.panels
         tiles, outer_axes = ceil_divide(self.rows, self.height), panels.batch + panels.groups
         blocks, block_tiles = self._blocks(tiles)
-        # A block of rows whose partial sums wait for further depth blocks cannot be shared between threads.
-        apart, together = (block_tiles, 1) if self.blocking.depth_blocks == 1 else (1, block_tiles)
+        # A block of rows whose sums wait, for further depth blocks or to be transposed, stays with one thread.
+        waits = self.blocking.depth_blocks > 1 or self.is_transposed
+        apart, together = (1, block_tiles) if waits else (block_tiles, 1)
         tile_size = self.height * panels.width
         partial_sums = code.local(bounds(together)[1] * tile_size, self.dtype)
         shape = *extents(panels.batch), blocks, *extents(panels.groups), panels.count, apart
-        with (
-            shared(code, shape) as (*outer, panel, first),
-            code.loop(self.blocking.depth_blocks) as depth_block,
-            code.loop(together) as later,
-        ):
-            tile = first + later
-            number = outer.pop(len(panels.batch)) * block_tiles + tile
-            index = dict(zip(outer_axes, outer)) | {self.depth_block: depth_block}
+        with shared(code, shape) as (*outer, panel, first):
+            block = outer.pop(len(panels.batch))
+            index = dict(zip(outer_axes, outer))
             matrix, group = substitute((panels.matrix, ravel(panels.groups, extents(panels.groups))), index)
-            place = ravel([matrix, group, panel, depth_block], [*panels.shape[:3], self.blocking.depth_blocks])
-            sums = code.view(code.element(partial_sums, later * tile_size), self.dtype, is_written=True)
-            weights = code.element(self.packed, place * self.depth * panels.width)
-            with code.when(less_than(number, tiles)):
-                prefetch = self._next_panel(weights, tile, block_tiles)
-                source = code.view(weights, panels.dtype)
-                source = self.wide.holding(source, place) if self.wide else source
-                self._tile(index, code.named(number, tiles), panel, source, sums, prefetch)
+            with code.loop(self.blocking.depth_blocks) as depth_block, code.loop(together) as later:
+                tile, index[self.depth_block] = first + later, depth_block
+                place = ravel([matrix, group, panel, depth_block], [*panels.shape[:3], self.blocking.depth_blocks])
+                sums = code.view(code.element(partial_sums, later * tile_size), self.dtype, is_written=True)
+                weights = code.element(self.packed, place * self.depth * panels.width)
+                with code.when(less_than(number := block * block_tiles + tile, tiles)):
+                    prefetch = self._next_panel(weights, tile, block_tiles)
+                    source = code.view(weights, panels.dtype)
+                    source = self.wide.holding(source, place) if self.wide else source
+                    self._tile(index, code.named(number, tiles), panel, source, sums, prefetch)
+            if self.is_transposed:
+                stores, rows = substitute(self.epilogue.stores, index), bounds(together)[1] * self.height
+                self.epilogue.store_transposed(stores, partial_sums, block * rows, panel * panels.width, rows)
         count, work = volume(outer_axes) * panels.count, volume(panels.depth) + costs.cycles(self.epilogue.stores)
-        units = count * (tiles if self.blocking.depth_blocks == 1 else blocks)
+        units = count * (blocks if waits else tiles)
         return costs.parts(units, count * tiles * work * (tile_size // self.lanes))
 
     def _tile(
@@ -90,8 +94,9 @@ class _Tiling:
         is_full = known_factor(self.rows) % self.height == 0 or (isinstance(self.rows, int) and len(self.heights) > 1)
         depth_block = index[self.depth_block]
         is_last = at_most(self.blocking.depth_blocks - 1, depth_block)
-        with code.when(is_last):
-            self.epilogue.prefetch(stores, row, panel * panels.width)
+        if not self.is_transposed:
+            with code.when(is_last):
+                self.epilogue.prefetch(stores, row, panel * panels.width)
         for count in self.epilogue.kinds_of_panel(panel):
             covered = count + -count % self.lanes if isinstance(count, int) else panels.width
             columns = vectors(0, covered, self.lanes)
@@ -99,11 +104,15 @@ class _Tiling:
             tile = Tile(code, *operands, panels.width, columns, panels.bundle, prefetch)
             for height in self._fitting_heights(row):
                 tile.multiply(row, height, is_full)
-            with code.when(is_last):
-                self.epilogue.store(stores, sums, row, panel * panels.width, count)
+            if not self.is_transposed:
+                with code.when(is_last):
+                    self.epilogue.store(stores, sums, row, panel * panels.width, count)
 
     def _blocks(self, tiles: Dim) -> tuple[Dim, Dim]:
         """How many blocks of rows there are, and how many tiles each has."""
+        if self.is_transposed:
+            block_tiles = _WIDEST_VECTOR * (2 if self.height <= 4 else 1)
+            return ceil_divide(tiles, block_tiles), block_tiles
         if tiles == 0 or not (self.blocking.streams or self.wide):
             return tiles, 1
         blocks = ceil_divide(tiles, self.blocking.most_tiles)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ostinato._codegen.vector.emitter import Emitter, read
+from ostinato._codegen.vector.costs import size_hint
+from ostinato._codegen.vector.emitter import Emitter, as_expr, read
 from ostinato._codegen.vector.loops import Code
-from ostinato._codegen.vector.nests import merged, sweep
+from ostinato._codegen.vector.nests import merged, sweep, vector
 from ostinato._codegen.vector.panels import Panels
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
+from ostinato._codegen.vector.shuffles import is_short, transposed
 from ostinato._ir.kernel import Buffer, Contraction, Read, Store
 from ostinato._ir.scalar import Accumulator, Computed
-from ostinato._symbolic.dim import Dim, at_most, less_than, never
+from ostinato._symbolic.dim import Dim, at_most, ceil_divide, less_than, maximum, minimum, never
 from ostinato._symbolic.index import loops, point_at, stride, volume
 from ostinato._symbolic.term import find, substitute, walk
 
 _LINE = 64
+_FEWEST_TRANSPOSED_ROWS = 64
 
 
 class Epilogue:
@@ -27,6 +30,15 @@ class Epilogue:
         self.rows, self.columns = volume(kernel.rows), volume(panels.columns)
         self.store_rows, stores = merged(kernel.rows, with_own_axes(kernel.stores))
         self.store_columns, self.stores = merged(panels.columns, stores)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether neighbours in memory are many rows of one column, as in an image that has its channels first."""
+        if not (self.store_rows and self.store_columns) or size_hint(self.rows) < _FEWEST_TRANSPOSED_ROWS:
+            return False
+        row, column = self.store_rows[-1], self.store_columns[-1]
+        steps = [(stride(store.offset, row), stride(store.offset, column)) for store in self.stores]
+        return size_hint(row.extent) >= self.lanes and all(is_short(down) and across != 1 for down, across in steps)
 
     def kinds_of_panel(self, panel: Dim) -> Iterator[Dim]:
         """Yields the panel's number of columns: a constant in each of two branches, where it can be one."""
@@ -67,3 +79,30 @@ class Epilogue:
                 code.store(
                     *emit_reductions(code, tuple(store for point in points for store in substitute(stores, point)))
                 )
+
+    def store_transposed(
+        self, stores: tuple[Store, ...], sums: Buffer, first_row: Dim, first_column: Dim, height: int
+    ) -> None:
+        """For a block of `height` rows, a multiple of the lanes. It has vectors along them, and goes by columns."""
+        code, (*outer, inner) = self.code, self.store_rows
+        columns = self._transposed(sums, height)
+        end = first_row + code.remaining(self.rows, first_row, height)
+        with code.span(first_row // inner.extent, ceil_divide(end, inner.extent), volume(outer)) as run:
+            start = code.named(maximum(first_row - run * inner.extent, 0), inner.extent)
+            count = code.named(minimum(end - run * inner.extent, inner.extent) - start, height + 1)
+            with code.span(0, code.remaining(self.columns, first_column, self.width), self.width) as column:
+                stores = substitute(stores, point_at(run, outer) | point_at(first_column + column, self.store_columns))
+                held = column * height + run * inner.extent + start - first_row
+                for (each,) in sweep(code, count, code.machine.lanes(self.dtype), 1):
+                    point = {inner: start + each.places, Accumulator(self.dtype): read(columns, held + each.places)}
+                    code.store(*emit_reductions(code, substitute(stores, point)))
+
+    def _transposed(self, sums: Buffer, height: int) -> Buffer:
+        code, side = self.code, self.lanes
+        result, lanes = code.local(self.width * height, self.dtype), vector(0, side, side)
+        with code.loop(height // side) as down, code.loop(self.width // side) as across:
+            row, column = down * side, across * side
+            square = code.evaluate(*(read(sums, (row + i) * self.width + column + lanes.places) for i in range(side)))
+            for i, each in enumerate(transposed(code, square)):
+                code.store(Store(result, (column + i) * height + row + lanes.places, as_expr(each, lanes.lane)))
+        return result
