@@ -64,6 +64,8 @@ SHORT_REDUCTION = 8
 SHORT_WINDOW = 256
 # With fewer channels than this, as in an image, a convolution gains nothing from having them last.
 FEW_CHANNELS = 8
+# Nor does a depthwise one, if a row is as long as this many windows.
+LONG_IMAGE_ROW = 10
 # A constant that outgrows its sources by more elements than this, as a tiled mask may, is computed at run time.
 MAX_FOLDING_GROWTH = 1 << 24
 

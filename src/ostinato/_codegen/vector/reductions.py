@@ -19,7 +19,7 @@ from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in,
 
 T = TypeVar("T")
 
-_WIDEST_WINDOW = 11
+_WIDEST_WINDOW = 32
 # The most terms that one lane sums before it adds them to a wider accumulator, which limits rounding error.
 BLOCK_TERMS = 512
 

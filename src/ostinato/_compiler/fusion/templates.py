@@ -10,7 +10,7 @@ import numpy as np
 
 from ostinato._compiler.fusion.layout import Buffers, Order, Placement, innermost, order_for, order_like, row_major
 from ostinato._dtypes import Array
-from ostinato._heuristics import FEW_CHANNELS, SHORT_REDUCTION, SHORT_WINDOW
+from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Kernel, Pointwise, Read, Reduction, Rowwise, Serial, Store
 from ostinato._ir.operators import Op
@@ -205,7 +205,14 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     order = innermost(1, tensor.rank)
     source = _strided(tensor.input, range(tensor.rank), memory, order)
     width = tensor.input.shape[1]
-    if source.stride(1) != 1 and not (isinstance(width, int) and width < FEW_CHANNELS):
+    is_depthwise, last = channels == 1 and tensor.groups != 1, tensor.rank - 1
+    if (
+        is_depthwise
+        and source.stride(last) == 1
+        and typical(tensor.shape[last]) >= LONG_IMAGE_ROW * typical(window_shape[-1])
+    ):
+        order = row_major(tensor.rank)
+    elif source.stride(1) != 1 and not (isinstance(width, int) and width < FEW_CHANNELS):
         source = memory.arranged(source, order)
     moves = zip(place, window, tensor.strides, tensor.dilations, tensor.padding)
     seen = [i * stride + r * dilation - padding for i, r, stride, dilation, padding in moves]
@@ -214,15 +221,15 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     index = (image, group * (filters // tensor.groups) + member, *place)
     pixel = source.read((image, group * channels + channel, *seen), mask)
     weights = _strided(tensor.filters, range(tensor.rank), memory)
-    if isinstance(pixel, Read) and (channels != 1 or tensor.groups == 1):
+    if isinstance(pixel, Read) and not is_depthwise:
         groups = loops([group]), loops([image, *place]), loops([member]), loops([*window, channel])
         return _contraction(index, order, groups, pixel, _read(weights, (index[1], channel, *window)), memory)
 
-    # A depthwise convolution is not a matrix product: each lane takes a channel.
+    # A depthwise convolution is not a matrix product: each lane takes a channel or, as the input lies, a pixel.
     if weights.buffer.constant:
         weights = memory.arranged(weights, innermost(0, tensor.rank))
     summed = Reduction.simplified(pixel.dtype, Op.ADD, window, pixel * weights.read((index[1], channel, *window)))
-    axes = loops([image, *place, group, member])
+    axes = loops([index[position] for position in order])
     return KernelTemplate(
         index, order, lambda stores: Pointwise(substitute(stores, {Accumulator(pixel.dtype): summed}), axes)
     )
