@@ -13,7 +13,7 @@ import pytest
 
 import ostinato
 from ostinato._compiler import activity
-from ostinato._locks import LLVM_SEATS
+from ostinato._locks import new_llvm_lock
 from tests.support import assert_close, mlp, reference, rows, session
 
 pytestmark = [
@@ -43,8 +43,8 @@ def meanwhile(work):
 
 @pytest.mark.parametrize(
     "lock",
-    [llvm.ffi.lib._lock, LLVM_SEATS[0], activity._lock],
-    ids=["llvm", "llvm_seat", "ours"],
+    [llvm.ffi.lib._lock, new_llvm_lock(), activity._lock],
+    ids=["llvm", "builder", "ours"],
 )
 def test_a_child_can_compile(lock):
     expected = reference(mlp()).run(None, rows(2))

@@ -22,14 +22,21 @@ _MOST_SECONDS_FOR_IMPORTS = 20
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _held_for_fork = threading.local()
 
-# A thread holds one of these while it runs LLVM outside llvmlite's lock.
-LLVM_SEATS = tuple(threading.RLock() for _ in range(8))
+_llvm_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_listing_llvm_locks = threading.RLock()
 
 
 def new_lock() -> "threading.RLock":
     """A lock that a forked child finds open, whichever thread held it."""
     lock = threading.RLock()
     _locks.add(lock)
+    return lock
+
+
+def new_llvm_lock() -> "threading.RLock":
+    """A lock that a fork waits for. A thread holds its own while it runs LLVM outside llvmlite's lock."""
+    with _listing_llvm_locks:
+        _llvm_locks.add(lock := threading.RLock())
     return lock
 
 
@@ -44,8 +51,9 @@ def _before_fork() -> None:
     held = _held_for_fork.stack = ExitStack()
     _hold_imports()
     held.callback(_imp.release_lock)
-    for seat in LLVM_SEATS:
-        held.enter_context(seat)
+    held.enter_context(_listing_llvm_locks)
+    for lock in list(_llvm_locks):
+        held.enter_context(lock)
     # llvmlite makes every call into LLVM under one lock.
     if llvm := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
         held.enter_context(llvm._lock)

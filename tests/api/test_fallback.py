@@ -45,10 +45,10 @@ def test_falling_back_in_a_run_can_be_turned_off(webgpu):
 
 @pytest.mark.parametrize(("failing", "ends_on_cpu"), [({"webgpu"}, True), ({"webgpu", "cpu"}, False)])
 def test_a_session_moves_only_to_where_its_kernels_can_be_built(webgpu, monkeypatch, recwarn, failing, ends_on_cpu):
-    def build_binaries(programs, target, cache, build=compiled.build_binaries):
+    def build_binaries(programs, target, started, build=compiled.build_binaries):
         if target.device in failing:
             raise BuildFailure(f"{target.device} has no compiler")
-        return build(programs, target, cache)
+        return build(programs, target, started)
 
     monkeypatch.setattr(compiled, "build_binaries", build_binaries)
     opened = ostinato.InferenceSession(mlp(), providers=[webgpu, CPU])

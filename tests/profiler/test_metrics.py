@@ -64,7 +64,7 @@ def test_an_engine_carries_its_metrics(provider, monkeypatch):
     ostinato.ModelCompiler(options, mlp()).compile_to_file("engine.onnx")
     monkeypatch.setenv("OSTINATO_CACHE_DIR", "empty")
     monkeypatch.setattr("ostinato._compiler.pipeline.compile_model", None)
-    monkeypatch.setattr("ostinato._codegen.backend.build", None)
+    monkeypatch.setattr("ostinato._codegen.backend.build_pool", None)
     ours = engine_session("engine.onnx", provider)
     profile = profiler.start(tensor_metrics={"rows": ("y", "sum"), "peak": ("a", "max")})
     ours.run(None, rows(6))

@@ -61,6 +61,7 @@ def open_model(
                 options._optimizes,
                 log,
                 options._initializers,
+                may_defer=not forbids_cpu,
             )
         except REFUSALS as refusal:
             refusals[provider.name] = refusal

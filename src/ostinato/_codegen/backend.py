@@ -1,7 +1,8 @@
 """What the compiler knows of a target: a description of its hardware, and a back end that tiles and emits kernels.
 
-Each language's package has a function `backend_of(target) -> Backend`, and a module `build` with a function
-`build(programs, target) -> Iterator[bytes]`, which yields each program's binary in turn and may work in parallel.
+Each language's package has a function `backend_of(target) -> Backend`, and a module `build`. There,
+`new_builder(target)` gives one thread a function from a program to its binary, and `IS_PARALLEL` says whether several
+threads would gain anything.
 """
 
 from __future__ import annotations
@@ -9,12 +10,16 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from ostinato._ir.kernel import Buffer, Kernel, Product
 from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Program, Target, Variant
 from ostinato._symbolic.dim import MAX_SIZE, bounds
+
+if TYPE_CHECKING:
+    from ostinato._codegen.pool import BuildPool
 
 _LANGUAGES = {"cpu": "llvm", "wasm": "wasm", "cuda": "triton", "webgpu": "wgsl"}
 
@@ -145,5 +150,12 @@ def backend_for(target: Target) -> Backend:
     return importlib.import_module(f"ostinato._codegen.{_LANGUAGES[target.device]}").backend_of(target)
 
 
-def build(programs: Sequence[Program], target: Target) -> Iterator[bytes]:
-    return importlib.import_module(f"ostinato._codegen.{_LANGUAGES[target.device]}.build").build(programs, target)
+def build(programs: Sequence[Program], target: Target, threads: int = 1) -> Iterator[bytes]:
+    return build_pool(target, threads).build(programs)
+
+
+def build_pool(target: Target, threads: int) -> BuildPool:
+    from ostinato._codegen.pool import BuildPool
+
+    module = importlib.import_module(f"ostinato._codegen.{_LANGUAGES[target.device]}.build")
+    return BuildPool(partial(module.new_builder, target), threads if module.IS_PARALLEL else 1)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from ostinato._codegen.backend import Backend, Hardware, backend_for
 from ostinato._ir.instructions import Origin
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import Program, Target
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,17 @@ class Remark:
     optimization: str
     origins: tuple[Origin, ...]
     reason: str
+
+
+@dataclass(frozen=True)
+class Observer:
+    """`offer` gets each kernel that a first run is likely to need, as soon as it is written.
+
+    `progress` gets the fraction of the compile that is done.
+    """
+
+    offer: Callable[[Program], None] | None = None
+    progress: Callable[[float], None] = lambda fraction: None
 
 
 @dataclass(eq=False)

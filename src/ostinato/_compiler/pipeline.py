@@ -7,15 +7,15 @@ Model ─lower─▶ Graph ─graph passes─▶ Graph ─fuse─▶ KernelGraph
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from ostinato._compiler.activity import compiling
 from ostinato._compiler.analysis.updates import updated_inputs
 from ostinato._compiler.appending import append_in_place
-from ostinato._compiler.context import Context
-from ostinato._compiler.emit import Offer, emit
+from ostinato._compiler.context import Context, Observer
+from ostinato._compiler.emit import emit
 from ostinato._compiler.fusion import fuse
 from ostinato._compiler.graph_passes.attention import match_attention
 from ostinato._compiler.graph_passes.concatenation import decompose_concatenations
@@ -31,7 +31,7 @@ from ostinato._compiler.kernel_passes.prologue import fuse_prologues
 from ostinato._compiler.kernel_passes.recurrences import loop_recurrences
 from ostinato._compiler.memory import assign_memory
 from ostinato._compiler.ops.inference import inferred_outputs
-from ostinato._compiler.ops.lowering import Lowered, lower_model
+from ostinato._compiler.ops.lowering import Lowered, likely_sizes, lower_model, serves
 from ostinato._compiler.schedule import schedule
 from ostinato._compiler.schedule.scatters import schedule_scatters
 from ostinato._compiler.schedule.sorting import schedule_sorts
@@ -40,7 +40,7 @@ from ostinato._ir.graph import Graph
 from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._ir.verifier import verify
 from ostinato._onnx.model import Declaration, Model
-from ostinato._plan.plan import APPENDS, Example, Plan, Target
+from ostinato._plan.plan import APPENDS, Example, Plan, SharedBuffer, Target
 
 GraphPass: TypeAlias = Callable[[Graph, Context], Graph]
 KernelPass: TypeAlias = Callable[[KernelGraph, Context], KernelGraph]
@@ -70,6 +70,8 @@ REQUIRED = frozenset(
     {move_strings_to_host, schedule_sorts, schedule_scatters, narrow_to_float16, schedule, assign_memory}
 )
 
+_NOBODY = Observer()
+
 
 class Stage(NamedTuple):
     """The program, and the name of the pass that made it. A pass that changes nothing gives the same object."""
@@ -84,31 +86,39 @@ def compile_model(
     weights: MutableMapping[str, Array],
     example: Example | None = None,
     optimizes: bool = True,
-    offer: Offer | None = None,
+    observer: Observer = _NOBODY,
+    draft: Lowered | None = None,
 ) -> Plan:
-    """Adds the Plan's weights to `weights`, as bytes that may still be views of the model's own."""
+    """Adds the Plan's weights to `weights`, as bytes that may still be views of the model's own.
+
+    `draft` is what `analyse` gave. It saves lowering the model again, if it serves the example.
+    """
     with compiling():
-        lowered = lower_model(model, example)
+        lowered = draft if draft and (example is None or serves(draft, example)) else lower_model(model, example)
         if APPENDS in target.features:
             lowered, shared = append_in_place(lowered)
             example = replace(example or Example({}), shared=shared)
-        context = Context(target, optimizes, example.shared if example else ())
-        for name, program in stages(lowered, context, example):
+        context, count = Context(target, optimizes, example.shared if example else ()), len(stage_names())
+        for done, (name, program) in enumerate(stages(lowered, context, example), 1):
+            # Emitting takes about as long as all the rest.
+            observer.progress(done / count / 2)
             if os.environ.get("OSTINATO_VERIFY") == "1":
                 verify(program, after=name)
         assert isinstance(program, KernelGraph)
+        second_half = replace(observer, progress=lambda fraction: observer.progress((1 + fraction) / 2))
         return replace(
-            emit(program, context, weights, offer),
+            emit(program, context, weights, second_half, likely_sizes(lowered, example)),
             complete=bool(lowered.graph.results),
             shared=example.shared if example else {},
             updatable=updated_inputs(lowered.graph, lowered.outputs),
         )
 
 
-def output_declarations(model: Model, plan: Plan) -> tuple[Declaration, ...]:
-    """The model's outputs, with the types and shapes that it leaves out. Finding them may lower it again."""
+def analyse(model: Model) -> tuple[Lowered, tuple[Declaration, ...], Mapping[str, SharedBuffer]]:
+    """The model lowered without an example, its outputs' inferred types, and the inputs that are `updatable`."""
     with compiling():
-        return inferred_outputs(model, plan)
+        lowered = lower_model(model, None)
+        return lowered, inferred_outputs(model, lowered), updated_inputs(lowered.graph, lowered.outputs)
 
 
 def stages(lowered: Lowered, context: Context, example: Example | None = None) -> Iterator[Stage]:

@@ -34,6 +34,7 @@ from ostinato._ir.kernel import (
 )
 from ostinato._ir.operators import Op, ZeroedRows, compute, identity, widen
 from ostinato._ir.scalar import Accumulator, Apply, Checked, Computed, Const, Expr, Holds, Index, Mask
+from ostinato._parallel import copy
 from ostinato._symbolic.dim import Axis, Dim, Extremum, Polynomial, Quotient, Symbolic, evaluate
 from ostinato._symbolic.index import stride, volume
 from ostinato._symbolic.term import Term, find
@@ -183,7 +184,7 @@ class _Space:
                 and not store.is_atomic_max
                 and (window := self._window(memory, store.offset)) is not None
             ):
-                window[...] = result.view(memory.dtype)
+                copy(window, result.view(memory.dtype))
                 continue
             offset, result, mask = np.broadcast_arrays(self[store.offset], result, self._holds(store.mask))
             if store.is_atomic_max:

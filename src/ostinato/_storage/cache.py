@@ -9,7 +9,7 @@ import stat
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -89,6 +89,9 @@ class Cache:
         path = self._folder / f"{key}.ostinato.lock"
         return file_lock(path, lambda: self.log.info("waiting for another session, which is compiling the same"))
 
+    def has(self, key: str) -> bool:
+        return self._folder is not None and os.path.exists(f"{self._folder}/{key}.ostinato")
+
     def get(self, key: str) -> Blobs | None:
         if self._folder is None or _is_exposed(self._folder):
             return None
@@ -112,19 +115,28 @@ class Cache:
         """
         parts = pack({**blobs, "key": memoryview(key.encode())})
         confirm()
+        if path := self._write(key, parts):
+            # Another process may have replaced the entry already.
+            with suppress(OSError, InvalidGraph):
+                if (data := _open_entry(path).data)[: len(parts[0])] == parts[0]:
+                    return unpack(data)
+        return unpack(joined(parts))
+
+    def add(self, key: str, blobs: Blobs) -> None:
+        """As `put`, for a caller that needs no copy."""
+        self._write(key, pack({**blobs, "key": memoryview(key.encode())}))
+
+    def _write(self, key: str, parts: Sequence[memoryview]) -> Path | None:
         size = sum(map(len, parts))
         if self._folder and size <= self._max_bytes and not _is_exposed(self._folder):
             try:
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
                 self._make_room(self._folder, size)
                 write_privately(path := self._folder / f"{key}.ostinato", parts)
-                # Another process may have replaced the entry already.
-                with suppress(OSError, InvalidGraph):
-                    if (data := _open_entry(path).data)[: len(parts[0])] == parts[0]:
-                        return unpack(data)
+                return path
             except OSError as error:
                 self._warn_once(self._folder, error)
-        return unpack(joined(parts))
+        return None
 
     def _warn_once(self, folder: Path, error: OSError) -> None:
         if folder not in _unwritable:

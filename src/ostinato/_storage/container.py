@@ -7,12 +7,14 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from ostinato._errors import InvalidGraph
 from ostinato._onnx.foreign import foreign_kind, is_placeholder
+from ostinato._parallel import parallel_map
 from ostinato._plan.schema import FORMAT_VERSION
 from ostinato._storage.hashing import CHUNK, address_of, hash_chunks
 
@@ -118,18 +120,18 @@ def _checksum(header: memoryview, crcs: bytes) -> bytes:
     return _word(zlib.crc32(b"".join([header[: _CHECKSUM.start], header[_CHECKSUM.stop :], crcs])))
 
 
-def _crcs_across(parts: Iterable[memoryview]) -> Iterator[bytes]:
+def _crcs_across(parts: Iterable[memoryview]) -> list[bytes]:
     """The CRC of each chunk of the concatenated parts."""
-    crc = filled = 0
+    chunks: list[list[memoryview]] = []
+    room = 0
     for part in parts:
         while part:
-            taken, part = part[: CHUNK - filled], part[CHUNK - filled :]
-            crc, filled = zlib.crc32(taken, crc), filled + len(taken)
-            if filled == CHUNK:
-                yield _word(crc)
-                crc = filled = 0
-    if filled:
-        yield _word(crc)
+            if not room:
+                chunks.append([])
+                room = CHUNK
+            chunks[-1].append(taken := part[:room])
+            part, room = part[room:], room - len(taken)
+    return parallel_map(lambda pieces: _word(reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)), chunks)
 
 
 def _word(crc: int) -> bytes:

@@ -1,38 +1,25 @@
 """Hashes large data in chunks, on several threads."""
 
 import mmap
-import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
+from ostinato._parallel import parallel_map
+
 CHUNK = 8 << 20
-_MOST_THREADS = 8
 
 
 def hash_chunks(data: memoryview, function: Callable[[memoryview], bytes]) -> bytes:
     """The hashes of the chunks, joined. zlib and hashlib release the GIL."""
-    starts = range(0, len(data), CHUNK)
-    hashes = [b""] * len(starts)
-    waiting = iter(starts)
 
-    def work() -> None:
-        for start in waiting:
-            hashes[start // CHUNK] = function(chunk := data[start : start + CHUNK])
-            _release(chunk)
+    def hashed(start: int) -> bytes:
+        result = function(chunk := data[start : start + CHUNK])
+        _release(chunk)
+        return result
 
-    threads = []
-    # Where no thread can be started, this one does it all.
-    with suppress(RuntimeError):
-        for _ in range(min(len(starts), os.cpu_count() or 1, _MOST_THREADS) - 1):
-            (thread := threading.Thread(target=work)).start()
-            threads.append(thread)
-    work()
-    for thread in threads:
-        thread.join()
-    return b"".join(hashes)
+    return b"".join(parallel_map(hashed, range(0, len(data), CHUNK)))
 
 
 def address_of(data: memoryview) -> int:

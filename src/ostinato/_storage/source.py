@@ -102,7 +102,7 @@ class ModelFiles:
             watched.file.unmap()
         self._was_read = False
         while self._facts:
-            self._cache.put(*self._facts.popitem())
+            self._cache.add(*self._facts.popitem())
 
     def blobs(self) -> Blobs:
         """For an engine that keeps its source."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ostinato._compiler.pipeline import compile_model, output_declarations
+from ostinato._compiler.pipeline import analyse, compile_model
 from ostinato._dtypes import Array, DType
 from ostinato._errors import NoSuchFile, OstinatoError
 from ostinato._plan.plan import Example
@@ -48,14 +48,16 @@ def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings
     provider, architecture, features = given["target"]
     target = web_target(provider, architecture, features)
     weights: dict[str, Array] = {}
-    plan = compile_model(parsed, target, weights, given["example"] and _example(given["example"]))
+    signature = signature_of(parsed)
+    if given["example"]:
+        plan = compile_model(parsed, target, weights, _example(given["example"]))
+    else:
+        draft, outputs, _ = analyse(parsed)
+        plan, signature = compile_model(parsed, target, weights, draft=draft), replace(signature, outputs=outputs)
     known = set(given["weights"])
     files: dict[str, bytes] = {}
     kernels = write_kernels([plan], features, files.__setitem__)
     new = write_weights({key: weights[key] for key in weight_keys(plan) if key not in known}, files.__setitem__)
-    signature = signature_of(parsed)
-    if not given["example"]:
-        signature = replace(signature, outputs=output_declarations(parsed, plan))
     document = {"signature": signature_json(signature), "part": part_json([plan], [kernels], new)}
     return {"document": to_bytes(document).decode(), "files": list(files.items())}
 

@@ -27,5 +27,5 @@ def device(open_device):
 def provider(open_device, monkeypatch):
     if open_device().description.emulated:
         monkeypatch.setattr(package, "open_device", lambda options, threads: open_device(**options))
-        monkeypatch.setattr(building, "build", lambda programs, target: (b"source" for _ in programs))
+        monkeypatch.setattr(building, "new_builder", lambda target: lambda program: b"source")
     return CUDA

@@ -15,5 +15,5 @@ def provider(request, monkeypatch):
     from tests.codegen.triton.interpreter import InterpreterDevice
 
     monkeypatch.setattr(cuda, "open_device", lambda options, _: InterpreterDevice(cuda.target_for("sm_90", options)))
-    monkeypatch.setattr(build, "build", lambda programs, target: (b"source" for _ in programs))
+    monkeypatch.setattr(build, "new_builder", lambda target: lambda program: b"source")
     return CUDA

@@ -3,88 +3,73 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from ostinato._codegen.llvm.architectures import architecture_of, triple_of
 from ostinato._errors import EPFail
-from ostinato._locks import LLVM_SEATS
+from ostinato._locks import new_llvm_lock
 from ostinato._plan.plan import Program, Target
 
-
-def build(programs: Sequence[Program], target: Target) -> Iterator[bytes]:
-    """Works on all cores. The caller's thread takes its share, and all of it where no thread can be started."""
-    jobs: list[tuple[Program, Future[bytes]]] = [(program, Future()) for program in programs]
-    waiting = deque(jobs)
-    own, *others = [Builder(target, seat) for seat in LLVM_SEATS[: min(len(jobs), os.cpu_count() or 1) or 1]]
-
-    def help_out(builder: Builder) -> None:
-        while builder.take_one(waiting):
-            pass
-
-    threads = []
-    try:
-        with suppress(RuntimeError):
-            for builder in others:
-                (thread := threading.Thread(target=help_out, args=[builder], name="ostinato-build")).start()
-                threads.append(thread)
-        for _, binary in jobs:
-            while not binary.done() and own.take_one(waiting):
-                pass
-            yield binary.result()
-    finally:
-        waiting.clear()
-        for thread in threads:
-            thread.join()
+IS_PARALLEL = True
 
 
-class Builder:
-    """For one thread. LLVM is safe on several, as long as they share no context and no target machine."""
+def new_builder(target: Target) -> Callable[[Program], bytes]:
+    return _Builder(target)
 
-    def __init__(self, target: Target, seat: threading.RLock) -> None:
-        self._machine, self._seat = _target_machine(target), seat
-        self._triple, self._layout = self._machine.triple, str(self._machine.target_data)
 
-    def take_one(self, waiting: deque[tuple[Program, Future[bytes]]]) -> bool:
-        """Builds the next program, if there is one."""
+class _Builder:
+    """For one thread. LLVM is safe on several, as long as they share no context and no target machine.
+
+    It calls LLVM outside the one lock under which llvmlite makes every call.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._lock = new_llvm_lock()
+        self._machine, self._context = _target_machine(target), llvm.create_context()
+        self._header = f'target triple = "{self._machine.triple}" target datalayout = "{self._machine.target_data}" '
+
+    def __call__(self, program: Program) -> bytes:
+        message = ctypes.c_char_p()
+        with self._lock:
+            binary = self._compile((self._header + program.source).encode(), ctypes.byref(message))
+            reason = (message.value or b"").decode(errors="replace")
+            _brief("DisposeString")(message)
+        if binary is None:
+            raise EPFail(f"LLVM rejected kernel {program.name!r}: {reason}")
+        return binary
+
+    def _compile(self, source: bytes, message: object) -> bytes | None:
+        if not (module := _lengthy("ParseAssembly")(self._context, source, message)):
+            return None
         try:
-            program, binary = waiting.popleft()
-        except IndexError:
-            return False
-        try:
-            binary.set_result(self.build(program))
-        except Exception as error:
-            binary.set_exception(error)
-        return True
-
-    def build(self, program: Program) -> bytes:
-        try:
-            with llvm.create_context() as context, llvm.parse_assembly(program.source, context) as module:
-                module.triple, module.data_layout = self._triple, self._layout
-                module.verify()
-                return self._emit_object(module)
-        except RuntimeError as error:
-            raise EPFail(f"LLVM rejected kernel {program.name!r}: {error}") from error
-
-    def _emit_object(self, module: llvm.ModuleRef) -> bytes:
-        """As the target machine's own method, but outside the one lock under which llvmlite makes every call."""
-        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-        with ffi.OutputString() as message:
-            with self._seat:
-                buffer = emit(self._machine, module, 1, message)
-            if not buffer:
-                raise RuntimeError(str(message))
-        try:
-            return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+            if _brief("VerifyModule")(module, message):
+                return None
+            buffer = _lengthy("TargetMachineEmitToMemory")(self._machine, module, 1, message)
         finally:
-            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+            _brief("DisposeModule")(module)
+        if not buffer:
+            return None
+        try:
+            return ctypes.string_at(_brief("GetBufferStart")(buffer), _brief("GetBufferSize")(buffer))
+        finally:
+            _brief("DisposeMemoryBuffer")(buffer)
+
+
+def _lengthy(name: str) -> Any:
+    """A function of llvmlite's library, which releases the GIL."""
+    return getattr(ffi.lib, f"LLVMPY_{name}")._cfn
+
+
+@cache
+def _brief(name: str) -> Callable[..., Any]:
+    """One that keeps the GIL. While the compiler runs, getting that back takes 5 ms."""
+    function = _lengthy(name)
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes or ())(ctypes.cast(function, ctypes.c_void_p).value)
 
 
 def _target_machine(target: Target) -> llvm.TargetMachine:

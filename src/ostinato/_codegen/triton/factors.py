@@ -16,10 +16,13 @@ from ostinato._codegen.triton.products import converted, operand
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue
+from ostinato._parallel import copy
 from ostinato._symbolic.dim import Axis
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.memo import memoized
 
+# The temporaries of rounding then stay in the cache.
+_ROUNDED_AT_ONCE = 1 << 17
 _HALVES = {DType.float16, DType.bfloat16}
 
 
@@ -173,7 +176,9 @@ def _pack(weights: Array, depth: int, columns: int, rounds: bool) -> Array:
     """Puts the depth innermost, which Hopper needs of TF32, and starts each column at a multiple of 16."""
     matrices = weights.view(f"u{weights.itemsize}").reshape(-1, depth, columns)
     packed = np.zeros((len(matrices), columns, _padded(depth)), matrices.dtype)
-    packed[:, :, :depth] = matrices.transpose(0, 2, 1)
-    if rounds:
-        packed = np.where(np.isfinite(packed.view(np.float32)), packed + np.uint32(0x1000) >> 13 << 13, packed)
-    return packed.reshape(-1).view(weights.dtype)
+    copy(packed[:, :, :depth], matrices.transpose(0, 2, 1))
+    flat = packed.reshape(-1)
+    for start in range(0, flat.size if rounds else 0, _ROUNDED_AT_ONCE):
+        part = flat[start : start + _ROUNDED_AT_ONCE]
+        np.copyto(part, part + np.uint32(0x1000) & np.uint32(0xFFFFE000), where=np.isfinite(part.view(np.float32)))
+    return flat.view(weights.dtype)

@@ -1,14 +1,18 @@
-"""The process that `build` starts. It imports Triton once, and forks a compiler for each core."""
+"""The process that `build` starts. It imports Triton once, and forks a worker for each connection."""
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import pickle
 import re
 import runpy
+import shutil
+import signal
+import socket
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +52,7 @@ _assemble, CUDABackend.make_cubin = CUDABackend.make_cubin, _make_cubin
 
 def compile_program(program: Program, chip: Chip, folder: Path) -> Any:
     # Triton reads a function's source from its file.
-    path = folder / f"{os.getpid()}_{program.key}.py"
+    path = folder / f"{program.key}.py"
     path.write_text(program.source)
     function = runpy.run_path(str(path))[program.name]
     signature = function.fn.__annotations__
@@ -69,29 +73,57 @@ def compile_program(program: Program, chip: Chip, folder: Path) -> Any:
 
 
 def _binary(program: Program, target: Target, folder: Path) -> bytes | str:
+    chip = Chip.of(target)
+    with tempfile.TemporaryDirectory(dir=folder) as own, triton.knobs.nvidia.scope():
+        os.environ["TRITON_CACHE_DIR"] = own
+        if chip.capability < 100:
+            # Triton 3.9 would assemble for sm_90 with CUDA 13, whose binaries drivers before 580 cannot load.
+            os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+        try:
+            compiled = compile_program(program, chip, Path(own))
+        except Exception as error:
+            return f"{error} {error.__cause__ or ''}"[-2000:]
+        return compiled.metadata.shared.to_bytes(4, "little") + compiled.kernel
+
+
+def _work(connection: socket.socket, folder: Path) -> None:
+    with connection.makefile("rb") as jobs, suppress(EOFError):
+        while True:
+            connection.sendall(pickle.dumps(_binary(*pickle.load(jobs), folder)))
+
+
+def _fork_worker(control: socket.socket, connection: socket.socket, folder: Path) -> None:
+    if os.fork():
+        return
     try:
-        compiled = compile_program(program, Chip.of(target), folder)
-    except Exception as error:
-        return f"{error} {error.__cause__ or ''}"[-2000:]
-    return compiled.metadata.shared.to_bytes(4, "little") + compiled.kernel
+        control.close()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _work(connection, folder)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
 
 
 def main(folder: Path) -> None:
-    programs, target = pickle.loads((folder / "job").read_bytes())
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    # Triton's cache lasts only as long as this process, and its key would take a second to hash the library for.
+    """The standard input is a socket. When its other end closes, the server and its workers end."""
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    tempfile.tempdir = str(folder)
+    # Triton's cache lasts only for one kernel, and its key would take a second to hash the library for.
     cache.triton_key = lambda: triton.__version__
-    if Chip.of(target).capability < 100:
-        # Triton 3.9 would assemble for sm_90 with CUDA 13, whose binaries drivers before 580 cannot load.
-        os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
-    pool = ProcessPoolExecutor(min(len(programs), len(os.sched_getaffinity(0))), multiprocessing.get_context("fork"))
-    try:
-        for future in [pool.submit(_binary, program, target, folder) for program in programs]:
-            pickle.dump(future.result(), results)
-            results.flush()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # This runs the assembler to learn its version, which the workers then inherit.
+    triton.knobs.nvidia.ptxas  # noqa: B018
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as connection:
+                _fork_worker(control, connection, folder)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(0, signal.SIGTERM)
+    with suppress(ChildProcessError):
+        os.wait()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ostinato._codegen.wasm.library import DEFINED, IMPORTED
 from ostinato._codegen.wasm.opcodes import TYPES, encode, unsigned
@@ -30,8 +30,11 @@ _STRICT = {
 }
 
 
-def build(programs: Sequence[Program], target: Target) -> Iterator[bytes]:
-    return (assemble([program], target == RELAXED) for program in programs)
+IS_PARALLEL = False
+
+
+def new_builder(target: Target) -> Callable[[Program], bytes]:
+    return lambda program: assemble([program], target == RELAXED)
 
 
 def assemble(programs: Iterable[Program], relaxed: bool) -> bytes:

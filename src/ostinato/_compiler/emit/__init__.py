@@ -2,48 +2,75 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 
-import numpy as np
-
-from ostinato._compiler.context import Context
+from ostinato._compiler.context import Context, Observer
 from ostinato._compiler.emit.costs import bytes_moved, flops
-from ostinato._compiler.emit.steps import Steps, kernel_name, steps_of
+from ostinato._compiler.emit.steps import Steps, kernel_name, likely_programs, steps_of
+from ostinato._compiler.emit.weights import Weight, store_weights
 from ostinato._dtypes import Array
 from ostinato._heuristics import REREADS
 from ostinato._ir import kernel_graph as ir
-from ostinato._ir.instructions import Branch, Loop
+from ostinato._ir.instructions import Branch, Loop, instructions
 from ostinato._ir.kernel import Buffer, Pointwise, Rowwise, Scan, Serial
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode, View
 from ostinato._ir.scalar import Checked
 from ostinato._ir.schedule import Schedule
 from ostinato._plan import plan
-from ostinato._plan.plan import DeviceOperand, Location, Plan, Program, Slot, Step, Variant
+from ostinato._plan.plan import DeviceOperand, Location, Plan, Slot, Step, Variant
 from ostinato._symbolic.dim import Dim
 from ostinato._symbolic.term import find
 
-Offer: TypeAlias = Callable[[Program], None]
 
-
-def emit(graph: KernelGraph, context: Context, weights: MutableMapping[str, Array], offer: Offer | None = None) -> Plan:
-    """Adds the Plan's weights to `weights`. `offer` gets each kernel that serves any size, as soon as it is written."""
-    emitter = _Emitter(graph, context, weights, offer)
+def emit(
+    graph: KernelGraph,
+    context: Context,
+    weights: MutableMapping[str, Array],
+    observer: Observer,
+    likely: Mapping[str, int],
+) -> Plan:
+    """Adds the Plan's weights to `weights`. `likely` has the values that some symbols may take in the first run."""
+    nodes = [node for each in instructions(graph.body) if isinstance(each, ir.Segment) for node in each.nodes]
+    written = _written(nodes, context, observer, likely)
+    packed = (
+        Weight(buffer, written[node.schedule].packings.get(position))
+        for node in nodes
+        for position, buffer in enumerate(node.arguments)
+        if buffer.constant
+    )
+    emitter = _Emitter(graph, written, store_weights(packed, graph.buffers.contents, weights), weights)
     body = emitter.block(graph.body)
     inputs = {name: emitter.operand(each) for name, each in graph.inputs.items()}
     outputs = {name: emitter.operand(each) for name, each in graph.outputs.items()}
     return Plan(context.target, inputs, outputs, emitter.slots(), body)
 
 
+def _written(
+    nodes: Sequence[KernelNode], context: Context, observer: Observer, likely: Mapping[str, int]
+) -> dict[Schedule | None, Steps]:
+    """All the source comes before the weights, so that kernels are built while those are packed."""
+    firsts = {node.schedule: node for node in reversed(nodes)}
+    written: dict[Schedule | None, Steps] = {}
+    for schedule in dict.fromkeys(node.schedule for node in nodes):
+        assert schedule is not None
+        written[schedule] = steps_of(schedule, kernel_name(firsts[schedule].origins), context.backend)
+        if observer.offer:
+            for program in likely_programs(written[schedule], likely):
+                observer.offer(program)
+        observer.progress(len(written) / len(firsts))
+    return written
+
+
 class _Emitter:
     def __init__(
-        self, graph: KernelGraph, context: Context, weights: MutableMapping[str, Array], offer: Offer | None
+        self,
+        graph: KernelGraph,
+        steps: Mapping[Schedule | None, Steps],
+        keys: dict[Weight, str],
+        weights: MutableMapping[str, Array],
     ) -> None:
-        self._graph, self._context, self._weights, self._offer = graph, context, weights, offer
-        self._steps: dict[Schedule, Steps] = {}
-        self._keys: dict[Buffer, str] = {}
+        self._graph, self._steps, self._keys, self._weights = graph, steps, keys, weights
         self._readers: Counter[int] = Counter()
         self._shared = {graph.slots[position] for position, role in graph.roles.items() if role == "shared"}
 
@@ -91,12 +118,6 @@ class _Emitter:
 
     def _launch(self, node: KernelNode, after: tuple[int, ...], first: int) -> Iterator[Step]:
         """A node's steps, numbered from `first`. Each follows the one before, and all take the same buffers."""
-        assert node.schedule is not None
-        if node.schedule not in self._steps:
-            self._steps[node.schedule] = steps_of(node.schedule, kernel_name(node.origins), self._context.backend)
-            for *_, general in self._steps[node.schedule].variants:
-                if self._offer and 0 not in general.grid:
-                    self._offer(general.program)
         name, stages, main, packings = self._steps[node.schedule]
         locations = tuple(self._location(buffer, packings.get(k)) for k, buffer in enumerate(node.arguments))
         results = {value: self._tensor(view) for value, view in node.results.items()}
@@ -112,15 +133,8 @@ class _Emitter:
             )
 
     def _location(self, buffer: Buffer, pack: Callable[[Array], Array] | None = None) -> Location:
-        """Weights are keyed by content hash, so that Plans and targets that pack one the same way share it."""
         if not buffer.constant:
             return self._graph.memory_of(buffer)
-        if pack is None and buffer in self._keys:
-            return self._keys[buffer]
-        array = self._graph.buffers.contents[buffer]
-        raw = np.ascontiguousarray(pack(array) if pack else array).reshape(-1).view(np.uint8)
-        key = hashlib.sha256(raw.data).hexdigest()[:32]
-        self._weights.setdefault(key, raw)
-        if pack is None:
-            self._keys[buffer] = key
-        return key
+        if (weight := Weight(buffer, pack)) not in self._keys:
+            self._keys |= store_weights([weight], self._graph.buffers.contents, self._weights)
+        return self._keys[weight]

@@ -7,17 +7,20 @@ empty grid in those that it has no launch for.
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from ostinato._codegen.backend import Backend
 from ostinato._dtypes import DType
+from ostinato._heuristics import typical
 from ostinato._ir.instructions import Origin
 from ostinato._ir.kernel import Buffer, in_symbols
 from ostinato._ir.schedule import Case, Launch, Limits, Packings, Schedule
-from ostinato._plan.plan import Variant
+from ostinato._plan.plan import Program, Variant
+from ostinato._symbolic.dim import Dim, Symbol, evaluate
+from ostinato._symbolic.term import find
 
 _NAMED_OPERATORS = 4
 _UNNAMED = frozenset({"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -68,6 +71,18 @@ def steps_of(schedule: Schedule, name: str, backend: Backend) -> Steps:
     reached = _reachable(cases)
     numbers = sorted({number for case in reached for number in case.steps})
     return Steps(name, [_step(reached, number) for number in numbers], numbers.index(main), packings)
+
+
+def likely_programs(steps: Steps, likely: Mapping[str, int]) -> Iterator[Program]:
+    """Those that a run launches where symbols have these values, and any others are of a typical size."""
+
+    def size(dim: Dim) -> int:
+        return evaluate(dim, {each.name: likely.get(each.name, typical(each)) for each in find(dim, Symbol)})
+
+    for variants in steps.variants:
+        chosen = next((each for each in variants if all(size(dim) <= most for dim, most in each.limits)), None)
+        if chosen and 0 not in chosen.grid:
+            yield chosen.program
 
 
 def kernel_name(origins: Sequence[Origin]) -> str:

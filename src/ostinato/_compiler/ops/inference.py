@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from ostinato._compiler.ops.lowering import guards_of, lower_generally
+from ostinato._compiler.ops.lowering import Lowered, guards_of, lower_generally
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.graph import SymbolicType, type_of
-from ostinato._ir.instructions import Check, instructions
 from ostinato._onnx.model import Declaration, Model
-from ostinato._plan.plan import DeviceOperand, Plan
 from ostinato._symbolic.dim import Dim, Extremum, Symbol, terms
 from ostinato._symbolic.index import symbols
 from ostinato._types import ContainerType, TensorType, ValueType
@@ -19,18 +17,13 @@ from ostinato._types import ContainerType, TensorType, ValueType
 _Names = Mapping[str, str | None]
 
 
-def inferred_outputs(model: Model, plan: Plan) -> tuple[Declaration, ...]:
-    """`plan` is the one compiled without an example. The model is lowered again only for a missing type or rank."""
-    outputs = model.graph.outputs
-    kinds: dict[str, SymbolicType] = {
-        name: (x.dtype, x.shape) for name, x in plan.outputs.items() if isinstance(x, DeviceOperand)
-    }
-    guards = [each.condition for each in instructions(plan.body) if isinstance(each, Check) and each.kind == "guard"]
-    if plan.complete and any(_lacks_rank(each.type) and (guards or each.name not in kinds) for each in outputs):
+def inferred_outputs(model: Model, lowered: Lowered) -> tuple[Declaration, ...]:
+    """It was `lowered` without an example. It is lowered again only if guards may have decided a missing rank."""
+    outputs, names = model.graph.outputs, _names(model, lowered)
+    if lowered.graph.results and guards_of(lowered.graph) and any(_lacks_rank(each.type) for each in outputs):
         with suppress(InvalidGraph, Unsupported):
             lowered = lower_generally(model)
-            kinds, guards = dict(zip(lowered.outputs, map(type_of, lowered.graph.results))), guards_of(lowered.graph)
-    names = _names(model, plan)
+    kinds, guards = dict(zip(lowered.outputs, map(type_of, lowered.graph.results))), guards_of(lowered.graph)
     types = {name: _type(kind, guards, names) for name, kind in kinds.items()}
     return tuple(Declaration(each.name, _merged(each.type, types.get(each.name))) for each in outputs)
 
@@ -39,11 +32,11 @@ def _lacks_rank(declared: ValueType | None) -> bool:
     return declared is None or (isinstance(declared, TensorType) and declared.shape is None)
 
 
-def _names(model: Model, plan: Plan) -> _Names:
+def _names(model: Model, lowered: Lowered) -> _Names:
     names: dict[str, str | None] = {}
     for each in model.graph.inputs:
-        if isinstance(each.type, TensorType) and each.name in plan.inputs:
-            for size, name in zip(plan.inputs[each.name].shape or (), each.type.shape or ()):
+        if isinstance(each.type, TensorType) and isinstance(kind := lowered.inputs.get(each.name), tuple):
+            for size, name in zip(kind[1], each.type.shape or ()):
                 if isinstance(size, Symbol) and not isinstance(name, int):
                     names[size.name] = name
     return names

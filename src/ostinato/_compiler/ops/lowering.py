@@ -25,7 +25,8 @@ from ostinato._symbolic.constraints import (
     decide_same,
     need_example,
 )
-from ostinato._symbolic.dim import Dim, Symbol
+from ostinato._symbolic.dim import Dim, Symbol, evaluate
+from ostinato._symbolic.index import symbols
 from ostinato._types import ContainerType
 
 # What one lowering learns, such as that two sizes are equal, makes the next one simpler. Two lowerings are usual.
@@ -66,6 +67,24 @@ def lower_model(model: Model, example: Example | None, equals: Mapping[str, Symb
 def lower_generally(model: Model) -> Lowered:
     """With no guards on broadcasting, so that its shapes hold for more inputs."""
     return _lower(model, None, {}, dynamic_broadcast=True)
+
+
+def serves(lowered: Lowered, example: Example) -> bool:
+    """Whether a model that was lowered without an example takes this one, as far as its shapes can tell."""
+    if not lowered.graph.results or example.kept or example.refusals or example.shapes.keys() != lowered.inputs.keys():
+        return False
+    for name, kind in lowered.inputs.items():
+        if not isinstance(kind, ContainerType) and len(kind[1]) != len(example.shapes[name] or ()):
+            return False
+    values = _example_values(lowered.inputs, example)
+    return all(evaluate(guard, values) >= 0 for guard in guards_of(lowered.graph) if symbols(guard) <= values.keys())
+
+
+def likely_sizes(lowered: Lowered, example: Example | None) -> dict[str, int]:
+    """Those of the example. Without one, the guess is a batch of one."""
+    shapes = (kind[1] for kind in lowered.inputs.values() if not isinstance(kind, ContainerType))
+    batches = {size.name: 1 for shape in shapes for size in shape[:1] if isinstance(size, Symbol)}
+    return batches | _example_values(lowered.inputs, example)
 
 
 def _lower(model: Model, example: Example | None, equals: Mapping[str, Symbol], dynamic_broadcast: bool) -> Lowered:

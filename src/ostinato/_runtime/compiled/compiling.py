@@ -3,21 +3,46 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ostinato._devices.cpu.cores import usable_cores
+from ostinato._devices.cpu.cores import cpu_quota
 from ostinato._dtypes import Array
 from ostinato._errors import BuildFailure
 from ostinato._onnx.model import Declaration, Model
-from ostinato._plan.plan import Example, Plan, Program, Target
+from ostinato._parallel import processors
+from ostinato._plan.plan import Example, Program, Target
 from ostinato._runtime.compiled.progress import report
 from ostinato._storage.bundle import Bundle, weight_keys
-from ostinato._storage.cache import Cache, key_of
-from ostinato._storage.fingerprints import toolchain
 
-# A model with fewer kernels is compiled before a thread could help.
-_KERNELS_WORTH_A_THREAD = 6
+if TYPE_CHECKING:
+    from ostinato._codegen.pool import BuildPool
+    from ostinato._compiler.ops.lowering import Lowered
+
+Offer: TypeAlias = Callable[[Program], None]
+
+# Each Triton worker takes memory, and few models have work for more.
+_MOST_BUILD_THREADS = 32
+
+
+class Draft(NamedTuple):
+    """A model that is lowered without an example, and its outputs with the types and shapes that it leaves out."""
+
+    lowered: Lowered
+    outputs: tuple[Declaration, ...]
+    has_caches: bool
+
+
+def draft_of(model: Model, target: Target) -> Draft:
+    report(f"Compiling for {target}", 0, 100)
+    from ostinato._compiler.pipeline import analyse
+
+    lowered, outputs, updatable = analyse(model)
+    # A decoder has two for each layer.
+    return Draft(lowered, outputs, has_caches=len(updatable) >= 2)
 
 
 def compile_plan(
@@ -26,50 +51,19 @@ def compile_plan(
     packed: Mapping[str, Array],
     example: Example | None,
     optimizes: bool = True,
-    cache: Cache | None = None,
+    offer: Offer | None = None,
+    draft: Draft | None = None,
 ) -> Bundle:
-    """A Plan and all its weights, which may still be views of the model. Those in `packed` are not packed again.
-
-    Kernels that a spare core builds meanwhile go into `cache`.
-    """
-    report(stage := f"Compiling for {target}", 0, 1)
+    """A Plan and all its weights, which may still be views of the model. Those in `packed` are not stored again."""
+    report(stage := f"Compiling for {target}", 0, 100)
+    from ostinato._compiler.context import Observer
     from ostinato._compiler.pipeline import compile_model
 
     weights = dict(packed)
-    with _building_ahead(target, cache) as offer:
-        plan = compile_model(model, target, weights, example, optimizes, offer)
-    report(stage, 1, 1)
+    observer = Observer(offer, lambda fraction: report(stage, int(99 * fraction), 100))
+    plan = compile_model(model, target, weights, example, optimizes, observer, draft.lowered if draft else None)
+    report(stage, 100, 100)
     return Bundle([plan], {key: weights[key] for key in weight_keys(plan)})
-
-
-@contextmanager
-def _building_ahead(target: Target, cache: Cache | None) -> Iterator[Callable[[Program], None] | None]:
-    if target.device != "cpu" or cache is None or not cache.is_on or usable_cores() == 1:
-        yield None
-        return
-    missing: dict[str, Program] = {}
-    ahead = None
-
-    def offer(program: Program) -> None:
-        nonlocal ahead
-        if program.key in missing or cached_binaries([program], target, cache):
-            return
-        missing[program.key] = program
-        if ahead:
-            ahead.add(program)
-        elif len(missing) == _KERNELS_WORTH_A_THREAD:
-            from ostinato._codegen.llvm.ahead import BuildAhead
-
-            ahead = BuildAhead(target)
-            for each in missing.values():
-                ahead.add(each)
-            ahead.start()
-
-    try:
-        yield offer
-    finally:
-        for program, binary in ahead.stop() if ahead else ():
-            cache.put(_binary_key(program, target), {"binary": memoryview(binary)})
 
 
 def require_builder(target: Target) -> None:
@@ -78,32 +72,24 @@ def require_builder(target: Target) -> None:
         raise BuildFailure("compiling for CUDA needs Triton. Install ostinato[cuda], or load a precompiled engine.")
 
 
-def infer_outputs(model: Model, plan: Plan) -> tuple[Declaration, ...]:
-    from ostinato._compiler.pipeline import output_declarations
-
-    return output_declarations(model, plan)
+def build_threads() -> int:
+    return math.ceil(min(processors(), cpu_quota(), _MOST_BUILD_THREADS))
 
 
-def cached_binaries(programs: Sequence[Program], target: Target, cache: Cache) -> dict[str, bytes]:
-    """Those that need no building, by the programs' keys."""
-    entries = {program.key: cache.get(_binary_key(program, target)) for program in programs}
-    return {name: bytes(entry["binary"]) for name, entry in entries.items() if entry}
+def new_pool(target: Target, threads: int) -> BuildPool:
+    require_builder(target)
+    from ostinato._codegen.backend import build_pool
+
+    return build_pool(target, threads)
 
 
-def _binary_key(program: Program, target: Target) -> str:
-    return key_of("binary", toolchain(target.device), target, program.key)
-
-
-def build_binaries(programs: Sequence[Program], target: Target, cache: Cache) -> dict[str, bytes]:
-    """By the programs' keys. A binary is a cache entry of its own, so models that have a kernel in common share it."""
-    binaries = cached_binaries(programs, target, cache)
-    if missing := list({program.key: program for program in programs if program.key not in binaries}.values()):
-        require_builder(target)
-        report(stage := f"Building kernels for {target}", 0, len(missing))
-        from ostinato._codegen.backend import build
-
-        for done, (program, binary) in enumerate(zip(missing, build(missing, target), strict=True), 1):
-            binaries[program.key] = binary
-            cache.put(_binary_key(program, target), {"binary": memoryview(binary)})
-            report(stage, done, len(missing))
-    return binaries
+def build_binaries(
+    programs: Sequence[Program], target: Target, started: Mapping[str, Future[bytes]]
+) -> Iterator[tuple[str, bytes]]:
+    """Each program's key and binary. Those that have been `started` are only waited for."""
+    report(stage := f"Building kernels for {target}", 0, len(programs))
+    rest = [program for program in programs if program.key not in started]
+    built = zip((program.key for program in rest), new_pool(target, build_threads()).build(rest), strict=True)
+    for done, pair in enumerate(itertools.chain(built, ((key, job.result()) for key, job in started.items())), 1):
+        yield pair
+        report(stage, done, len(programs))

@@ -14,8 +14,10 @@ from ostinato._onnx.subgraphs import producers
 from ostinato._plan.plan import Example, Plan, Program, Target, steps
 from ostinato._plan.signature import Signature
 from ostinato._plan.webgpu import BOUNDS_CHECKED
-from ostinato._runtime.compiled.compiling import build_binaries, cached_binaries, compile_plan, infer_outputs
+from ostinato._runtime.compiled.ahead import BuildAhead
+from ostinato._runtime.compiled.compiling import Draft, build_binaries, compile_plan, draft_of
 from ostinato._runtime.compiled.metric import metric_model
+from ostinato._storage.binaries import BinaryCache
 from ostinato._storage.bundle import Bundle
 from ostinato._storage.cache import Cache, key_of
 from ostinato._storage.fingerprints import WatchedFile
@@ -49,11 +51,14 @@ class CompiledModel:
         self.tuning_cache = TuningCache(self.target, self.cache)
         self.log = self.cache.log
         self.compile_seconds = 0.0
+        self._binary_cache = BinaryCache(self.target, self.cache)
+        self._ahead = BuildAhead(self.target, self._binary_cache)
+        self._draft: Draft | None = None
         self._lock = new_lock()
 
     @property
     def plans(self) -> Sequence[Plan]:
-        """At least one. The sequence only grows."""
+        """The sequence only grows. It is empty only in a decoder's session, until the first run."""
         return self.bundle.plans
 
     @property
@@ -64,7 +69,7 @@ class CompiledModel:
     @property
     def kernels(self) -> int:
         """How many the latest Plan has, in all its branches."""
-        return sum(not step.is_helper for step in steps(self.plans[-1]))
+        return sum(not step.is_helper for plan in self.plans[-1:] for step in steps(plan))
 
     def weight(self, key: str) -> Array:
         """A weight's bytes, as uint8, aligned to 64."""
@@ -95,7 +100,24 @@ class CompiledModel:
         first = Bundle([self.plans[0]], dict(self.bundle.weights))
         return replace(self, bundle=first, plan_cache=PlanCache.in_memory(first.weights))
 
-    def compile(self, example: Example | None, reason: str) -> Plan:
+    def compile_first(self, reason: str, deferred: PlanCache | None = None) -> None:
+        """Compiles without an example, and completes the signature.
+
+        Given a cache for `deferred` Plans, a decoder is only lowered. Its Plan depends on whether the caller has its
+        key-value caches updated in place, which the first run will show.
+        """
+        assert self.source is not None
+        with self._lock, self._timed(f"the model for {self.target}, because {reason}"):
+            self._ahead.prepare()
+            self._draft = draft_of(self.source.read(), self.target)
+            self.signature = replace(self.signature, outputs=self._draft.outputs)
+            if deferred and self._draft.has_caches:
+                self.plan_cache = deferred
+                self.log.info("leaving the rest of the compile to the first run")
+            else:
+                self._add_plan(self.source, None)
+
+    def compile(self, example: Example, reason: str) -> Plan:
         """Adds a Plan for a run that no other serves. With no source, it raises InvalidArgument with `reason`."""
         if self.source is None:
             raise InvalidArgument(
@@ -103,14 +125,8 @@ class CompiledModel:
                 "as an example (--shape or --inputs), or with --keep-source."
             )
         with self._lock, self._timed(f"the model for {self.target}" + (reason and f", because {reason.rstrip('.')}")):
-            model = self.source.read()
-            compiled = compile_plan(model, self.target, self.bundle.weights, example, self.optimizes, self.cache)
-            if example is None:
-                self.signature = replace(self.signature, outputs=infer_outputs(model, compiled.plans[0]))
-            # Keeping values makes a Plan slower, so later sessions must not find it.
-            plan_cache = PlanCache.in_memory(self.bundle.weights) if example and example.kept else self.plan_cache
-            self.bundle.add(plan_cache.store(self.signature, compiled, self.source.finish_reading))
-            self.examples.append(example)
+            self._ahead.prepare()
+            self._add_plan(self.source, example)
             return self.plans[-1]
 
     def load_newer_plans(self) -> bool:
@@ -118,6 +134,9 @@ class CompiledModel:
         with self._lock:
             if stored := self.plan_cache.load():
                 self.bundle.add(stored[1])
+                if self._draft and self.source:
+                    self._draft = None
+                    self.source.finish_reading()
                 self.log.info(f"cache hit: {len(stored[1].plans)} more Plans for {self.target}")
         return stored is not None
 
@@ -138,18 +157,30 @@ class CompiledModel:
             self.source.finish_reading()
         return name in names
 
+    def _add_plan(self, source: Source, example: Example | None) -> None:
+        model, draft, self._draft = source.read(), self._draft, None
+        with self._ahead.accepting() as offer:
+            compiled = compile_plan(model, self.target, self.bundle.weights, example, self.optimizes, offer, draft)
+        # Keeping values makes a Plan slower, so later sessions must not find it.
+        plan_cache = PlanCache.in_memory(self.bundle.weights) if example and example.kept else self.plan_cache
+        self.bundle.add(plan_cache.store(self.signature, compiled, source.finish_reading))
+        self.examples.append(example)
+
     def _fetch_binaries(self, programs: Sequence[Program]) -> None:
         if missing := self._take_cached(programs):
             with self.cache.lock(key_of("binaries", self.target, sorted(each.key for each in missing))):
                 # Whoever held the lock may have built them.
                 if missing := self._take_cached(missing):
                     with self._timed(f"{len(missing)} kernels, because no earlier size needed them"):
-                        self.bundle.binaries |= build_binaries(missing, self.target, self.cache)
+                        for key, binary in build_binaries(missing, self.target, self._ahead.take(missing)):
+                            self.bundle.binaries[key] = binary
+                            self._binary_cache.put(key, binary)
 
     def _take_cached(self, programs: Sequence[Program]) -> list[Program]:
         """Stores the binaries that the cache has, and returns the programs that still have none."""
         stored = self.bundle.binaries
-        if cached := cached_binaries([each for each in programs if each.key not in stored], self.target, self.cache):
+        found = {each.key: self._binary_cache.get(each.key) for each in programs if each.key not in stored}
+        if cached := {key: binary for key, binary in found.items() if binary is not None}:
             stored |= cached
             self.log.info(f"cache hit: {len(cached)} kernels")
         return list({each.key: each for each in programs if each.key not in stored}.values())

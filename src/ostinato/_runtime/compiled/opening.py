@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Any
 from ostinato._devices.device import Device
 from ostinato._errors import InvalidGraph
 from ostinato._log import Log
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import Example, Target
+from ostinato._plan.signature import Signature
 from ostinato._runtime.compiled.compiling import require_builder
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._storage.bundle import Bundle
@@ -37,6 +38,7 @@ def open_compiled_model(
     optimizes: bool = True,
     log: Log | None = None,
     initializers: Initializers | None = None,
+    may_defer: bool = False,
 ) -> CompiledModel:
     """`dimensions` gives sizes to free dimensions. `folder` has the files that a model given as bytes refers to.
 
@@ -53,26 +55,52 @@ def open_compiled_model(
             engine.signature, engine.target, engine.bundle, engine.source, plans, cache, engine.file, trusts_engines
         )
     require_builder(device.description.target)
-    return open_for_target(files, device.description.target, cache, optimizes)
+    return open_for_target(files, device.description.target, cache, optimizes, may_defer=may_defer)
 
 
-def open_for_target(files: ModelFiles, target: Target, cache: Cache, optimizes: bool = True) -> CompiledModel:
-    """With the Plans that the cache has, or else with one that is compiled without an example."""
-    plan_cache = PlanCache.in_memory(())
-    if files.identity:
-        plan_cache = PlanCache(cache, key_of("plans", files.identity, target, optimizes, toolchain(target.device)))
-    if not (stored := plan_cache.load()):
-        with plan_cache.lock():
-            # Whoever held the lock may have compiled it.
-            if not (stored := plan_cache.load()):
-                signature = signature_of(files.read())
-                fresh = CompiledModel(signature, target, Bundle(), files, plan_cache, cache, optimizes=optimizes)
-                fresh.compile(None, "the cache does not have it" if files.identity else "it is not one that is cached")
-                return fresh
-    signature, bundle = stored
-    files.finish_reading()
-    cache.log.info(f"cache hit: {len(bundle.plans)} Plans for {target}")
-    return CompiledModel(signature, target, bundle, files, plan_cache, cache, optimizes=optimizes)
+def open_for_target(
+    files: ModelFiles,
+    target: Target,
+    cache: Cache,
+    optimizes: bool = True,
+    example: Callable[[Signature], Example] | None = None,
+    may_defer: bool = False,
+) -> CompiledModel:
+    """With the Plans that the cache has, or else with one that is compiled now, for the example if there is one.
+
+    If it `may_defer`, a decoder gets none before its first run. Those Plans are cached apart, since an engine needs a
+    first Plan that was compiled without an example.
+    """
+
+    def chain(kind: str) -> PlanCache:
+        if not files.identity:
+            return PlanCache.in_memory(())
+        return PlanCache(cache, key_of(kind, files.identity, target, optimizes, toolchain(target.device)))
+
+    def cached() -> CompiledModel | None:
+        for each in filter(None, (deferred, plan_cache)):
+            if stored := each.load():
+                signature, bundle = stored
+                files.finish_reading()
+                cache.log.info(f"cache hit: {len(bundle.plans)} Plans for {target}")
+                return CompiledModel(signature, target, bundle, files, each, cache, optimizes=optimizes)
+        return None
+
+    plan_cache, deferred = chain("plans"), chain("deferred plans") if may_defer else None
+    if found := cached():
+        return found
+    with plan_cache.lock():
+        # Whoever held the lock may have compiled it.
+        if found := cached():
+            return found
+        signature = signature_of(files.read())
+        fresh = CompiledModel(signature, target, Bundle(), files, plan_cache, cache, optimizes=optimizes)
+        reason = "the cache does not have it" if files.identity else "it is not one that is cached"
+        if example:
+            fresh.compile(example(signature), reason)
+        else:
+            fresh.compile_first(reason, deferred)
+        return fresh
 
 
 def _choose(targets: tuple[Target, ...], device: Device[Any, Any, Any]) -> Target:
