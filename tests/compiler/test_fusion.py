@@ -116,6 +116,14 @@ def test_pointwise_results_of_one_shape_share_a_kernel(provider):
     agree(model, {"x": normal(5, 8)}, provider=provider)
 
 
+def test_the_parts_of_a_concatenation_share_a_kernel(provider):
+    bags = " ".join(f"e{k} = Gather(t{k}, ids) m{k} = ReduceMean <keepdims = 0> (e{k}, one)" for k in range(3))
+    text = f"g (int64[N, 4] ids) => (float[N, 24] y) {{ {bags} y = Concat <axis = 1> (m0, m1, m2) }}"
+    model = build(text, one=np.array([1]), **{f"t{k}": normal(9, 8, seed=k) for k in range(3)})
+    agree(model, {"ids": np.arange(20).reshape(5, 4) % 9}, provider=provider)
+    assert len(operators(model)) == 1
+
+
 def chain(length):
     nodes = " ".join(f"t{n} = Tanh(x{n})  x{n + 1} = Add(t{n}, x{n})" for n in range(length))
     return build(f"g (float[N] x0) => (float[N] x{length}) {{ {nodes} }}")

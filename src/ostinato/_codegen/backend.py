@@ -94,6 +94,8 @@ class Hardware:
     # How many times as fast as a plain product of float32 are one of bytes, and a 3 by 3 convolution of stride 1.
     byte_speedup: float = 1
     winograd_speedup: float = 1
+    # Whether a product of bytes is that fast only if both operands are signed.
+    needs_signed_bytes: bool = False
     # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
     binding_bytes: int = 1 << 62

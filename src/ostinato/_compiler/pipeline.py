@@ -22,6 +22,7 @@ from ostinato._compiler.graph_passes.concatenation import decompose_concatenatio
 from ostinato._compiler.graph_passes.ensembles import batch_ensembles
 from ostinato._compiler.graph_passes.integer_products import use_integer_products
 from ostinato._compiler.graph_passes.recurrences import match_recurrences
+from ostinato._compiler.graph_passes.signed_bytes import sign_bytes
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
 from ostinato._compiler.graph_passes.strings import move_strings_to_host
 from ostinato._compiler.kernel_passes.float16 import narrow_to_float16
@@ -50,6 +51,7 @@ GRAPH_PASSES: tuple[GraphPass, ...] = (
     fuse_string_lookups,
     batch_ensembles,
     use_integer_products,
+    sign_bytes,
     decompose_concatenations,
     match_attention,
     match_recurrences,

@@ -212,6 +212,11 @@ def _convert_float(data, source, target, rounding):
 
 
 def _dot(left, right, addend, precision, *rest):
+    if left.dtype == tl.int8:
+        return interpreter.TensorHandle(
+            left.data.astype(np.int32) @ right.data.astype(np.int32) + addend.data, tl.int32
+        )
+
     def operand(handle):
         if handle.dtype == tl.float32 and precision.name == "TF32":
             return (handle.data.view(np.uint32) & 0xFFFFE000).view(np.float32)

@@ -8,6 +8,8 @@ from tests.codegen.kernels import HALF, attention, n, product, quantized_matmul
 
 KERNELS = kernels.KERNELS | {
     "gemv": (product(HALF, HALF, rows=1, depth=570, batch=2), [0]),
+    "signed_byte_product": (product(DType.int8, DType.int8, depth=150), [1, 9, 70]),
+    "shallow_signed_byte_product": (product(DType.int8, DType.int8, rows=20, depth=5, constant=False), [0]),
     "one_row_of_bytes": (product(DType.uint8, DType.int8, rows=1, depth=70), [0]),
     "quantized_matmul_of_one_row": (substitute(quantized_matmul(HALF, 21, 384, 16, has_zeros=True), {n: 1}), [0]),
     "two_queries": (attention(HALF, queries=2, zeroed=ZeroedRows.NAN, reach=600), [0, 1, 90, 700]),
@@ -16,6 +18,7 @@ KERNELS = kernels.KERNELS | {
 # One of each way that the generator has to write a kernel.
 SAMPLE = (
     "pointer_chase",
+    "signed_byte_product",
     "long_scan",
     *("storage", "indexing", "gather", "depthwise", "convolution", "first_convolution", "float32_product"),
     *(

@@ -64,6 +64,7 @@ def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
     [
         (Tile(16, 16, 32, 4, 3), 1),
         (Tile(64, 32, 32, 4, 1), 1),
+        (Tile(16, 16, 32, 4, 3, by_columns=True), 2),
         (Tile(32, 16, 32, 4, 3), 3),
         (Tile(16, 16, 128, 4, 1, sliced=True), 3),
     ],
@@ -73,6 +74,13 @@ def test_any_tile_gives_the_same_answer(device, tile, parts):
     halves = kernels.product(HALF, HALF, rows=37, depth=370, batch=2)
     for kernel in halves, kernels.product(DType.uint8, DType.uint8, rows=5, depth=380):
         check(device, kernel, schedule=with_tile(kernel, device.description.target, tile, parts))
+
+
+@pytest.mark.parametrize("columns", [96, 288])
+def test_a_tile_of_two_panels_covers_each_column_once(device, columns):
+    kernel = kernels.product(HALF, HALF, rows=70, columns=columns)
+    for each in kernel, kernels.merged_products():
+        check(device, each, 9, schedule=with_tile(each, device.description.target, Tile(64, 96, 32, 4, 3)))
 
 
 def test_two_bodies_share_one_frame(device, monkeypatch):

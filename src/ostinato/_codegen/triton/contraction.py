@@ -11,7 +11,7 @@ from ostinato._codegen.triton.frame import Block, Body, Writer, prefetch
 from ostinato._codegen.triton.operators import type_name
 from ostinato._codegen.triton.products import converted, dot, operand, store_columns
 from ostinato._codegen.triton.prologue import Prologue, prologue_of
-from ostinato._codegen.triton.source import TileAxis, Value
+from ostinato._codegen.triton.source import TileAxis, Value, derived
 from ostinato._dtypes import DType
 from ostinato._ir.scalar import Accumulator
 from ostinato._symbolic.dim import ceil_divide, minimum
@@ -19,10 +19,13 @@ from ostinato._symbolic.index import volume
 
 
 def body(product: Factors, tile: Tile) -> Body:
+    tiles = [
+        ("row_tile", ceil_divide(volume(product.rows), tile.rows)),
+        ("column_tile", ceil_divide(volume(product.columns), tile.columns)),
+    ]
     counts = {
         "batch": volume(product.batch),
-        "row_tile": ceil_divide(volume(product.rows), tile.rows),
-        "column_tile": ceil_divide(volume(product.columns), tile.columns),
+        **dict(tiles[:: -1 if tile.by_columns else 1]),
         "part": volume(product.parts),
     }
     return Body(product.kernel, counts, partial(_write, product, tile), tile.warps, tile.stages)
@@ -32,31 +35,45 @@ def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator
     code.bind("batch", product.batch, block.place["batch"])
     code.bind("part", product.parts, block.place["part"])
     rows = code.bind_tile("row", product.rows, block.place["row_tile"], tile.rows, 0)
-    columns = code.bind_tile("column", product.columns, block.place["column_tile"], tile.columns, 1)
+    panels = [code.bind_tile("column", product.columns, *each, 1) for each in _panels(block.place["column_tile"], tile)]
     prologue = prologue_of(product, code, tile, rows)
-    total = yield from _Sum(product, code, tile, rows, columns).write(block, prologue)
-    code.known[Accumulator(product.left.dtype)] = total
-    store_columns(code, product.stores, columns)
+    totals = yield from _Sum(product, code, tile, rows, panels).write(block, prologue)
+    for columns, total in zip(panels, totals):
+        with code.scope():
+            code.enter(columns)
+            code.known[Accumulator(product.left.dtype)] = total
+            store_columns(code, product.stores, columns)
     if prologue:
-        prologue.store(columns)
+        prologue.store(panels[0])
+
+
+def _panels(number: str | int, tile: Tile) -> list[tuple[str | int, int]]:
+    """The number and width of each of a tile's panels, since Triton's own tiles have powers of two for sides.
+
+    A tile of three such widths has a wide panel and a narrow one. Odd tiles put the narrow one first, to align both.
+    """
+    if tile.columns % 3:
+        return [(number, tile.columns)]
+    narrow = tile.columns // 3
+    if isinstance(number, int):
+        return [(0, 2 * narrow), (2, narrow)]
+    return [(f"(3 * {number} + 1) // 2", 2 * narrow), (f"3 * {number} + 2 - {number} % 2 * 2", narrow)]
 
 
 class _Sum:
     """Emits the sum over a block's part of the depth, with the dependency wait and the loads that can precede it."""
 
-    def __init__(self, product: Factors, code: Writer, tile: Tile, rows: TileAxis, columns: TileAxis):
+    def __init__(self, product: Factors, code: Writer, tile: Tile, rows: TileAxis, panels: list[TileAxis]):
         self.product, self.code, self.tile = product, code, tile
-        self.rows, self.columns = rows, columns
+        self.rows, self.panels = rows, panels
         self.slices = tile.warps if tile.sliced else 1
         self.steps = ceil_divide(volume(product.depth), tile.depth * volume(product.parts))
 
-    def write(self, block: Block, prologue: Prologue | None) -> Generator[None, None, Value]:
+    def write(self, block: Block, prologue: Prologue | None) -> Generator[None, None, list[Value]]:
         code, tile, weights = self.code, self.tile, self.product.early_weights
         part = block.place["part"]
         first = f"{part} * {self.steps} + " if part else ""
-        shape = (tile.warps,) * tile.sliced + (tile.rows, tile.columns)
-        zeros = f"tl.full({shape}, 0, {type_name(self.product.left.dtype)})"
-        total = code.assign("total", Value(zeros, frozenset((self.rows, self.columns))))
+        totals = list(map(self._zeros, self.panels))
         if tile.stages == 1:
             assert isinstance(self.steps, int)
             numbers = [first + str(step) if part else step for step in range(self.steps)]
@@ -64,7 +81,7 @@ class _Sum:
             yield from self._wait()
             lefts = prologue.tiles() if prologue else [self._left(number) for number in numbers]
             for left, right in zip(lefts, early or [self._right(number) for number in numbers]):
-                self._accumulate(total, left, right)
+                self._accumulate(totals, left, right)
         else:
             if weights:
                 prefetch(code, block, weights, tile.warps)
@@ -73,10 +90,20 @@ class _Sum:
             is_even = whole == self.steps * volume(self.product.parts)
             steps = self.steps if is_even else minimum(self.steps, whole - self.product.parts[0] * self.steps)
             with code.loop("step", steps) as step:
-                self._accumulate(total, self._left(first + step), self._right(first + step))
-        return code.assign("total", Value(f"tl.reduce({total}, 0, add)", total.tile_axes)) if tile.sliced else total
+                self._accumulate(totals, self._left(first + step), self._right(first + step))
+        if tile.sliced:
+            return [code.assign("total", derived(f"tl.reduce({total}, 0, add)", total)) for total in totals]
+        return totals
+
+    def _zeros(self, columns: TileAxis) -> Value:
+        shape = (self.tile.warps,) * self.tile.sliced + (self.tile.rows, columns.block)
+        zeros = f"tl.full({shape}, 0, {type_name(self.product.left.dtype)})"
+        return self.code.assign("total", Value(zeros, frozenset((self.rows, columns))))
 
     def _wait(self) -> Iterator[None]:
+        if self.panels[1:]:
+            yield
+            return
         self.code.load_early(self.product.stores, weights_only=True)
         yield
         if self.tile.rows * self.tile.columns <= 32 * 32 * self.tile.warps:
@@ -88,13 +115,18 @@ class _Sum:
             depth = code.bind_tile("depth", product.depth, number, self.tile.depth, 1, self.slices)
             return operand(code, "left", product.left, self.rows, depth)
 
-    def _right(self, number: str | int) -> DeferredLoad:
-        return self.product.right.load(self.code, DepthTile(number, self.tile.depth, self.columns, self.slices))
+    def _right(self, number: str | int) -> list[DeferredLoad]:
+        loads = []
+        for columns in self.panels:
+            self.code.enter(columns)
+            loads.append(self.product.right.load(self.code, DepthTile(number, self.tile.depth, columns, self.slices)))
+        return loads
 
-    def _accumulate(self, total: Value, loaded: Value, right: DeferredLoad) -> None:
-        dtype = self.product.dtype
-        left = converted(self.code, loaded, self.product.left.buffer.dtype, dtype)
-        if self.product.left.dtype is DType.int32:
-            self.code.line(f"{total} += {dot(self.code, left, right(dtype), dtype)}.to(tl.int32)")
-        else:
-            self.code.line(f"{total} = {dot(self.code, left, right(dtype), dtype, total)}")
+    def _accumulate(self, totals: list[Value], loaded: Value, rights: list[DeferredLoad]) -> None:
+        code, dtype = self.code, self.product.dtype
+        left = converted(code, loaded, self.product.left.buffer.dtype, dtype)
+        for total, right in zip(totals, rights):
+            if self.product.left.dtype is DType.int32 and dtype.is_float:
+                code.line(f"{total} += {dot(code, left, right(dtype), dtype)}.to(tl.int32)")
+            else:
+                code.line(f"{total} = {dot(code, left, right(dtype), dtype, total)}")

@@ -17,7 +17,7 @@ class Tile:
     """A tile configuration. If it is `sliced`, a block's warps split the depth between them.
 
     With one stage the loop is unrolled, and weights are loaded before the dependency wait. A tile of one row uses no
-    tensor cores.
+    tensor cores. Blocks go along the rows, or `by_columns`, so that the operand which they keep rereading stays cached.
     """
 
     rows: int
@@ -26,6 +26,7 @@ class Tile:
     warps: int
     stages: int = 1
     sliced: bool = False
+    by_columns: bool = False
 
 
 @dataclass(frozen=True)

@@ -158,8 +158,10 @@ def operand_type(kernel: Product) -> DType | None:
     if not isinstance(kernel.left, Read) or not isinstance(kernel.right, Read) or volume(kernel.depth) in (0, 1):
         return None
     stored = {kernel.left.buffer.dtype, kernel.right.buffer.dtype}
+    if stored == {DType.int8}:
+        return DType.int8
     if stored <= {DType.int8, DType.uint8}:
-        # Bytes of either sign are exact in float16, and a tile's sum of their products is exact in float32.
+        # Triton multiplies no unsigned bytes. They are exact in float16, as a tile's sum of products is in float32.
         return DType.float16
     return _common(stored) if kernel.left.dtype is DType.float32 else None
 

@@ -50,7 +50,7 @@ class Indices(SourceWriter):
 
     def bind(self, name: str, axes: Axes, place: str | int) -> None:
         """Binds a group of axes to one flat index."""
-        self._enter(TileAxis(name, axes, self._number(place)))
+        self.enter(TileAxis(name, axes, self._number(place)))
 
     def bind_tile(
         self, name: str, axes: Axes, number: str | int, block: int, dimension: int, slices: int = 1
@@ -64,13 +64,16 @@ class Indices(SourceWriter):
         self.line(f"{name} = " + f"{tiled.number} * {block} + " * (tiled.number != "0") + tiled.lanes)
         if tiled.inside:
             self.line(f"{tiled.inside} = {name} < {self.dim(volume(axes))}")
-        self._enter(tiled)
+        self.enter(tiled)
         return tiled
 
     def _number(self, number: str | int) -> str:
         return self.widened(str(number)) if isinstance(number, int) else Value(number).bracketed
 
-    def _enter(self, tiled: TileAxis) -> None:
+    def enter(self, tiled: TileAxis) -> None:
+        """Binds a tile's axes to it, and forgets what was computed for any other."""
+        if all(self.tile_axes.get(axis) is tiled for axis in tiled.axes):
+            return
         self.tile_axes.update(dict.fromkeys(tiled.axes, tiled))
         stale = [key for key in self.known if isinstance(key, Term) and not free_axes(key).isdisjoint(tiled.axes)]
         for key in stale:

@@ -71,7 +71,13 @@ _FLOAT = (
     }
 )
 # Within a few units of float32's last place, and without branches.
-_QUICK = _FLOAT | {Op.DIVIDE: "{0} / {1}", Op.SQRT: "tl.sqrt({0})", Op.EXP: "tl.exp({0})", Op.ERF: "quick_erf({0})"}
+_QUICK = _FLOAT | {
+    Op.DIVIDE: "{0} / {1}",
+    Op.SQRT: "tl.sqrt({0})",
+    Op.EXP: "tl.exp({0})",
+    Op.ERF: "quick_erf({0})",
+    Op.TANH: "quick_tanh({0})",
+}
 
 # The operators for which Triton gives a Python number the type of the other operand.
 TAKES_LITERALS = frozenset({*_INFIX, Op.SELECT})

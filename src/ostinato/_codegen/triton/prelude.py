@@ -67,6 +67,14 @@ def quick_erf(x):
 
 
 @triton.jit
+def quick_tanh(x):
+    """Within a millionth of itself. Near 0 the exponential's form would cancel, and a series takes over."""
+    square = x * x
+    series = x + x * square * (-0.33333334 + square * (0.13333334 + square * -0.05288))
+    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * 2.8853900817779268) + 1.0))
+
+
+@triton.jit
 def is_pending(state):
     """Whether any element still has all its bits set."""
     bits = state.to(tl.uint32, bitcast=True)

@@ -35,7 +35,8 @@ def converted(code: Writer, tile: Value, source: DType, target: DType, rounded: 
 
 def dot(code: Writer, left: str, right: str, dtype: DType, addend: Value | None = None) -> str:
     precision = f', input_precision="{"tf32" if code.chip.tf32 else "ieee"}"' * (dtype is DType.float32)
-    return f"tl.dot({left}, {right}{f', {addend}' if addend else ''}{precision})"
+    result = ", out_dtype=tl.int32" * dtype.is_integer
+    return f"tl.dot({left}, {right}{f', {addend}' if addend else ''}{precision}{result})"
 
 
 def store_columns(code: Writer, stores: Sequence[Store], columns: TileAxis) -> None:

@@ -21,6 +21,8 @@ from ostinato._symbolic.memo import memoized
 
 # From this depth on, the parts of a split may have unequal numbers of steps.
 _DEEP = 8192
+# The bytes of an operand that stay in the L2 cache while the other operand and the result stream through it.
+_CACHED = 16 << 20
 
 
 def best_time(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> float:
@@ -92,14 +94,15 @@ def _for_tensor_cores(problem: Problem, chip: Chip) -> Iterator[Tile]:
 
 
 def _shapes(problem: Problem, chip: Chip) -> Iterator[Tile]:
-    def sides(size: int, most: int) -> list[int]:
-        return [side for side in (16, 32, 64, 128, 256) if side <= min(max(power_of_two(size), 16), most)]
+    def sides(size: int, most: int, least: int = 16) -> list[int]:
+        return [side for side in (16, 32, 64, 128, 256) if least <= side <= min(max(power_of_two(size), least), most)]
 
     widest, deepest = (256, 512 // problem.itemsize) if problem.tensor_cores else (64, 32)
-    depths = sides(problem.depth, deepest)[-4:]
+    depths = sides(problem.depth, deepest, max(32 // problem.itemsize, 16))[-4:]
     shapes = sides(problem.rows, min(widest, 128)), sides(problem.columns, widest), depths, (2, 4, 8)
+    by_columns = 128 < problem.rows < problem.columns and problem.columns * problem.depth * problem.itemsize > _CACHED
     for rows, columns, depth, warps in itertools.product(*shapes):
-        tile, area = Tile(rows, columns, depth, warps), rows * columns
+        tile, area = Tile(rows, columns, depth, warps, by_columns=by_columns), rows * columns
         suits = {2: area <= 512 and not problem.prologue, 4: area <= 128 * 128, 8: area >= 64 * 64 or problem.prologue}
         if (
             (problem.is_even(tile) or problem.depth >= _DEEP)

@@ -222,7 +222,10 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     pixel = source.read((image, group * channels + channel, *seen), mask)
     weights = _strided(tensor.filters, range(tensor.rank), memory)
     if isinstance(pixel, Read) and not is_depthwise:
-        groups = loops([group]), loops([image, *place]), loops([member]), loops([*window, channel])
+        # The depth ends with the contiguous axis: the channels, or else the rows of a large window, such as a patch.
+        by_rows = source.stride(1) != 1 and typical(window_shape[-1]) >= FEW_CHANNELS
+        depth = loops([channel, *window] if by_rows else [*window, channel])
+        groups = loops([group]), loops([image, *place]), loops([member]), depth
         return _contraction(index, order, groups, pixel, _read(weights, (index[1], channel, *window)), memory)
 
     # A depthwise convolution is not a matrix product: each lane takes a channel or, as the input lies, a pixel.

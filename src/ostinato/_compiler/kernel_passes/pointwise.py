@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ostinato._compiler.context import Context
-from ostinato._heuristics import MAX_MASKED_POINTS, MAX_POINTWISE_TERMS
+from ostinato._heuristics import MAX_MASKED_POINTS, MAX_POINTWISE_TERMS, SHORT_REDUCTION
 from ostinato._ir.kernel import Axes, Buffer, Pointwise, Read, Reduction, Store
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode, joined_origins
 from ostinato._ir.scalar import Computed, masked
-from ostinato._symbolic.dim import Axis, less_than, maximum
-from ostinato._symbolic.index import at, extents
+from ostinato._symbolic.dim import Axis, bounds, less_than, maximum
+from ostinato._symbolic.index import at, extents, stride, volume
 from ostinato._symbolic.term import find, substitute, walk
 
 
@@ -39,17 +39,24 @@ def _joined(first: KernelNode, second: KernelNode, dead: Collection[Buffer], max
     """One kernel for both, or the reason against it, which is empty unless both are pointwise.
 
     The second may read what the first stores only at the same point, and the stored value is then forwarded to it.
+    Reductions are joined only if they are short and fill one buffer, as a row of embedding bags does.
     """
     one, two = first.kernel, second.kernel
-    if not (isinstance(one, Pointwise) and isinstance(two, Pointwise)) or find((one, two), Reduction):
+    if not (isinstance(one, Pointwise) and isinstance(two, Pointwise)):
         return ""
+    if sums := find((one, two), Reduction):
+        is_short = all(bounds(volume(each.axes))[1] <= SHORT_REDUCTION for each in sums)
+        if not is_short or extents(one.axes) != extents(two.axes) or one.written != two.written:
+            return ""
     if (pairs := _aligned(one.axes, two.axes)) is None:
         return "the kernel before it runs over other points"
-    touched = {buffer.position for buffer in one.buffers}
-    if any(buffer.position in touched for buffer in two.written):
-        return "it writes a buffer that the kernel before it uses"
     axes = tuple(Axis(maximum(a.extent, b.extent), a.name) for a, b in pairs)
     earlier, stores = _over(one.stores, one.axes, axes), _over(two.stores, tuple(b for _, b in pairs), axes)
+    overwritten = {buffer.position for buffer in two.written}
+    if any(read.buffer.position in overwritten for read in find(one, Read)) or not all(
+        _are_disjoint(a, b, axes) for a in earlier for b in stores
+    ):
+        return "it writes memory that the kernel before it uses"
     values = {
         Read(store.value.dtype, (), store.buffer, store.offset): store.value for store in earlier if _is_plain(store)
     }
@@ -61,6 +68,19 @@ def _joined(first: KernelNode, second: KernelNode, dead: Collection[Buffer], max
         return "the kernel would be too large"
     results = {name: view for name, view in first.results.items() if view.buffer not in dead} | dict(second.results)
     return KernelNode(kernel, joined_origins(first, second), results)
+
+
+def _are_disjoint(first: Store, second: Store, axes: Axes) -> bool:
+    """Whether two stores surely miss each other, as those of a concatenation's parts do."""
+    if first.buffer.position != second.buffer.position:
+        return True
+    shift, steps = second.offset - first.offset, [stride(first.offset, axis) for axis in axes]
+    strides = [abs(step) for step in steps if isinstance(step, int)]
+    if not isinstance(shift, int) or len(strides) < len(axes):
+        return False
+    span = 1 + sum(step * (bounds(axis.extent)[1] - 1) for step, axis in zip(strides, axes) if step <= abs(shift))
+    period = math.gcd(*(step for step in strides if step > abs(shift)))
+    return span <= (min(shift % period, -shift % period) if period else abs(shift))
 
 
 def _aligned(one: Axes, two: Axes) -> list[tuple[Axis, Axis]] | None:
