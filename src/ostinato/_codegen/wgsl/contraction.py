@@ -23,7 +23,8 @@ class TiledProduct:
         operands = DenseOperands(kernel) if isinstance(kernel, Contraction) else BlockOperands(kernel)
         self.kernel, self.operands, self.parts = kernel, operands, () if kernel.part is None else (kernel.part,)
         vec4s, depth = (ceil_divide(volume(axes), 4) for axes in (kernel.columns, kernel.depth_axes))
-        self.problem = Problem(operands.vector, volume(kernel.batch), volume(kernel.rows), vec4s, depth, operands.grain)
+        self._grains = operands.grain, operands.block_grain
+        self.problem = Problem(operands.vector, volume(kernel.batch), volume(kernel.rows), vec4s, depth, *self._grains)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -35,7 +36,7 @@ class TiledProduct:
         vec4s, depth, parts = (
             max(typical(size), 1) for size in (self.problem.vec4s, self.problem.depth, volume(self.parts))
         )
-        return tiling.choose(architecture, bucket.batch, bucket.rows, vec4s, depth, self.problem.grain, parts)
+        return tiling.choose(architecture, bucket.batch, bucket.rows, vec4s, depth, self._grains, parts)
 
     def shader(self, chosen: tiling.Tiling) -> ShaderBody:
         tile = Tile(self.problem, chosen)

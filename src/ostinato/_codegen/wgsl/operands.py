@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ostinato._codegen.wgsl.operators import TYPES
 from ostinato._codegen.wgsl.printer import Printer
-from ostinato._codegen.wgsl.vectorization import constant_part, is_multiple_of_4, local
+from ostinato._codegen.wgsl.vectorization import LANES, constant_part, is_multiple_of_4, local
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Axes, Buffer, Contraction, QuantizedMatMul, Read
 from ostinato._ir.scalar import Expr, masked
@@ -19,6 +20,7 @@ from ostinato._symbolic.term import substitute
 
 # Columns of a panel: a row of it fills a 128-byte line of the cache.
 _PANEL = 32
+_WORDS_IN_FLIGHT = 4
 
 # A code is placed in a float's low mantissa bits, since GPUs convert integers at a fraction of the speed.
 _UNPACK = """fn unpack(words: vec4<u32>, step: i32) -> vec4<f32> {{
@@ -68,10 +70,11 @@ class Panels:
 class Operands:
     """Defines `locate` and `left`, and two readers of a vec4 of the columns.
 
-    `right` gives it at one step of the depth, and `right_run` at all the steps of a run of `grain` vec4s.
+    `right` gives it at one step of the depth, and `right_run` at all the steps of a run of `grain` vec4s. If there is a
+    `block_grain`, `block_sums` multiplies it with one row over a run of that many vec4s.
     """
 
-    grain = 1
+    grain, block_grain = 1, 0
     packings: Mapping[Buffer, Panels]
 
     def __init__(self, left: Read, batch: Axes, rows: Axes, columns: Axes, depth: Axes) -> None:
@@ -111,11 +114,12 @@ class Operands:
             return substitute(dim - fixed, row) + scale * parts.setdefault(located // scale, name)
 
         read = Read(left.dtype, tuple(map(separated, left.mask)), left.buffer, separated(left.offset))
-        place, locate = f"array<i32, {max(len(parts), 1)}>", Printer()
-        with locate.block(f"fn locate(batch: i32, row: i32) -> {place}"):
-            locate.line(f"return {place}({', '.join(map(locate.index, parts))});")
+        locate = Printer()
+        locate.line(f"alias Place = array<i32, {max(len(parts), 1)}>;")
+        with locate.block("fn locate(batch: i32, row: i32) -> Place"):
+            locate.line(f"return Place({', '.join(map(locate.index, parts))});")
         code = Printer()
-        with code.block(f"fn left(batch: i32, row: i32, place: {place}, depth: i32) -> {self.vector}"):
+        with code.block(f"fn left(batch: i32, row: i32, place: Place, depth: i32) -> {self.vector}"):
             depth = local(ceil_divide(volume(self.depth), 4), "depth")
             code.return_vec4([self._at_depth(read, 4 * depth + lane) for lane in range(4)])
         return [locate.text, code.text]
@@ -151,6 +155,7 @@ class BlockOperands(Operands):
     def __init__(self, kernel: QuantizedMatMul) -> None:
         super().__init__(kernel.left, kernel.batch, kernel.rows, (kernel.column,), (kernel.depth,))
         self._kernel, self.grain = kernel, kernel.per_word // 4
+        self.block_grain = min(kernel.block // 4, _WORDS_IN_FLIGHT * self.grain)
         count, depth, columns = (bounds(n)[1] for n in (kernel.matrices, kernel.depth.extent, kernel.column.extent))
         steps = dict.fromkeys(filter(None, (kernel.scales, kernel.zeros)), kernel.block)
         steps[kernel.codes] = kernel.per_word
@@ -159,7 +164,31 @@ class BlockOperands(Operands):
     def functions(self) -> list[str]:
         kernel, unpack = self._kernel, _UNPACK_WITH_ZEROS if self._kernel.zeros else _UNPACK
         numbers = {"bits": kernel.bits, "mask": 2 * kernel.middle - 1, "origin": 2**23 + kernel.middle}
-        return [*super().functions(), unpack.format_map(numbers)]
+        return [*super().functions(), unpack.format_map(numbers), self._block_sums()]
+
+    def _block_sums(self) -> str:
+        """Three operations a weight: the scale and the zero point apply to the run's sum, and most codes stay in place.
+
+        The row's element, which four columns share, makes up for a code's place in the mantissa.
+        """
+        kernel, code, length = self._kernel, Printer(), 4 * self.block_grain
+        run, count = local(kernel.depth.extent // length, "run"), length // kernel.per_word
+        with code.block("fn block_sums(batch: i32, row: i32, place: Place, run: i32, vec4_index: i32) -> vec4<f32>"):
+            words = [self._vec4_of(code, kernel.codes, count * run + word) for word in range(count)]
+            scales, *zeros = (self._vec4_of(code, each, run // (kernel.block // length)) for each in kernel.tables[1:])
+            lefts = [code.let(f"left(batch, row, place, {length // 4} * run + {i})", "a") for i in range(length // 4)]
+            sums = "vec4<f32>()"
+            for step in range(length):
+                word, first = words[step // kernel.per_word], step * kernel.bits % 32
+                if first + kernel.bits > 20:
+                    word, first = code.let(f"{word} >> vec4(12u)"), first - 12
+                bits = f"({word} & vec4({2 * kernel.middle - 1 << first}u)) | vec4(0x4b000000u)"
+                centred = f"bitcast<vec4<f32>>({bits}) - {2**23 + (kernel.middle << first)}.0"
+                sums = code.let(f"fma(vec4({lefts[step // 4]}.{LANES[step % 4]} * 0x1p-{first}f), {centred}, {sums})")
+            for each in zeros:
+                sums = f"({sums} - ({each} - {kernel.middle}.0) * dot({' + '.join(lefts)}, vec4(1.0)))"
+            code.line(f"return {sums} * {scales};")
+        return code.text
 
     def _right(self, code: Printer) -> str:
         return self._weights(code, self._step // self._kernel.per_word, f"step & {self._kernel.per_word - 1}")
@@ -169,11 +198,12 @@ class BlockOperands(Operands):
         return [code.let(self._weights(code, word, str(step)), "weights") for step in range(self._kernel.per_word)]
 
     def _weights(self, code: Printer, word: Dim, step: str) -> str:
-        def vec4(buffer: Buffer, row: Dim) -> str:
-            reads = [self.packings[buffer].read(buffer, matrix, row, 4 * self._vec4 + lane) for lane in range(4)]
-            return code.vec4(code.values(reads))
-
+        vec4 = partial(self._vec4_of, code)
         kernel, block = self._kernel, word // (self._kernel.block // self._kernel.per_word)
-        matrix = substitute(kernel.matrix, self.at_batch)
         zeros = f", {vec4(kernel.zeros, block)}" if kernel.zeros else ""
         return f"unpack({vec4(kernel.codes, word)}, {step}{zeros}) * {vec4(kernel.scales, block)}"
+
+    def _vec4_of(self, code: Printer, table: Buffer, row: Dim) -> str:
+        matrix = substitute(self._kernel.matrix, self.at_batch)
+        reads = [self.packings[table].read(table, matrix, row, 4 * self._vec4 + lane) for lane in range(4)]
+        return code.vec4(code.values(reads))

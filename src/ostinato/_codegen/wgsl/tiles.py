@@ -20,7 +20,7 @@ _SLICES_PER_ITERATION = 16
 
 @dataclass(frozen=True)
 class Problem:
-    """The columns and the depth are counted in vec4s, whose type is `vector`. A run is `grain` vec4s deep."""
+    """The columns and the depth are counted in vec4s, whose type is `vector`. The grains are those of `Operands`."""
 
     vector: str
     batch: Dim
@@ -28,6 +28,7 @@ class Problem:
     vec4s: Dim
     depth: Dim
     grain: int
+    block_grain: int
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,16 @@ class Tile:
         code, tiling, grain = self.code, self.tiling, self.problem.grain
         lefts = [self._left(row, tiling.down * row + self.down) for row in range(tiling.rows)]
         rights = [self._right("right_run", vec4, tiling.across * vec4 + self.across) for vec4 in range(tiling.vec4s)]
+        # Several rows share the work of scaling each weight.
+        by_blocks = self.problem.block_grain and tiling.rows == 1
         spacing, first = tiling.slices * tiling.splits, tiling.slices * self.split + self.slice
-        runs = self.problem.depth // grain
+        runs = self.problem.depth // (self.problem.block_grain if by_blocks else grain)
 
         def add(run: Dim) -> None:
+            if by_blocks:
+                for vec4 in range(tiling.vec4s):
+                    code.line(f"sums0_{vec4} += block_sums(batch, row0, place0, {code.index(run)}, vec4_index{vec4});")
+                return
             weights = [code.let(right.format(code.index(run)), "run") for right in rights]
             for part in range(grain):
                 steps = [[f"{each}[{4 * part + step}]" for step in range(4)] for each in weights]

@@ -62,15 +62,15 @@ def cores_of(architecture: str) -> int:
 
 @memoized
 def choose(
-    architecture: str, batch: int, rows: int, vec4s: int, depth: int, grain: int, splits: int
+    architecture: str, batch: int, rows: int, vec4s: int, depth: int, grains: tuple[int, int], splits: int
 ) -> tuple[Tiling, float]:
-    """The best tiling, and its microseconds. The depth is in vec4s too. 4-bit weights have a `grain` of 2."""
+    """The best tiling, and its microseconds. The depth is in vec4s too, and `grains` are those of `Operands`."""
     if architecture == SOFTWARE:
         # On a CPU a barrier costs far more than it saves, and short code compiles sooner.
         return Tiling(min(rows, 4), 1, *((1, 16) if vec4s >= 16 else (8, 2)), 1, splits), 0.0
     table = _candidates(splits)
     table = table[:, Tiling(*table).height < 2 * rows]
-    times = _nanoseconds(Tiling(*table), cores_of(architecture), batch, rows, vec4s, depth, grain)
+    times = _nanoseconds(Tiling(*table), cores_of(architecture), batch, rows, vec4s, depth, *grains)
     return Tiling(*table[:, times.argmin()].tolist()), times.min() / 1e3
 
 
@@ -84,7 +84,9 @@ def _candidates(splits: int) -> Array:
     return table[:, (every.threads >= 64) & (every.threads <= 256) & (every.staged_vectors <= WORKGROUP_VECTORS)]
 
 
-def _nanoseconds(tiling: Tiling, cores: int, batch: int, rows: int, vec4s: int, depth: int, grain: int) -> Array:
+def _nanoseconds(
+    tiling: Tiling, cores: int, batch: int, rows: int, vec4s: int, depth: int, grain: int, block_grain: int
+) -> Array:
     """Estimates the time of a launch, for tilings whose fields are arrays.
 
     The costs are a fit to timings on an H100, with the weights out of its cache. An iteration of the loop takes about
@@ -95,8 +97,9 @@ def _nanoseconds(tiling: Tiling, cores: int, batch: int, rows: int, vec4s: int, 
     def parts(whole: Any, size: Any) -> Array:
         return np.ceil(whole / size)
 
-    is_staged, is_packed = tiling.staged > 0, grain > 1
-    steps = np.where(is_staged, tiling.staged, grain)
+    is_staged, is_packed = tiling.staged > 0, block_grain > 0
+    by_blocks = is_packed & (tiling.rows == 1)
+    steps = np.where(is_staged, tiling.staged, np.where(by_blocks, block_grain, grain))
     outputs, operands, span = tiling.rows * tiling.vec4s, tiling.rows + 4 * tiling.vec4s, steps * tiling.slices
     per_core = parts(batch * parts(rows, tiling.height) * parts(vec4s, tiling.width) * tiling.splits, cores)
     warps, iterations = per_core * tiling.threads / 32, parts(depth, span * tiling.splits)
@@ -105,7 +108,7 @@ def _nanoseconds(tiling: Tiling, cores: int, batch: int, rows: int, vec4s: int, 
     registers = 24 + 4 * (outputs + operands + moves)
     waves = parts(per_core, np.clip(65536 // (tiling.threads * registers), 1, np.minimum(2048 // tiling.threads, 14)))
 
-    unpacking = is_packed * np.where(is_staged, 73 * right_moves, 113 * steps * tiling.vec4s)
+    unpacking = is_packed * np.where(is_staged, 73 * right_moves, np.where(by_blocks, 42, 113) * steps * tiling.vec4s)
     instructions = 16 * steps * outputs + moves * np.where(depth % (span * tiling.splits), 50, 14) + unpacking
     issuing = 0.68 * parts(warps, 4) * instructions
     reads = steps * (tiling.rows + tiling.vec4s if is_packed else operands)
