@@ -100,6 +100,8 @@ MANY_DEPTH_PARTS = (32, 64, 128, 256)
 MIN_DEEP_PART_DEPTH = 256
 # The depth is split only while the parts together have at most this many sums for each unit.
 MAX_PARTIAL_SUMS_PER_UNIT = 1 << 16
+# A stored mask is surveyed for attention of more queries than this, over all heads.
+MIN_SURVEYED_ROWS = 4096
 # A step of a serial scatter takes about as long as a launch. The parallel schedules take about this many, without a
 # reduction and with one.
 WINNER_LAUNCHES = 4

@@ -107,7 +107,7 @@ class Hardware:
     timing: Timing | None = None
     # The most rows for which a product may compute its own left operand.
     prologue_rows: int = 0
-    # Whether a product's columns can be stored to several buffers at no cost, which horizontal fusion needs.
+    # Whether a product's stores can be masked by column at no cost, and read NextSum. Horizontal fusion needs both.
     masks_columns: bool = False
     # Whether the blocks of a launch start in order and may wait for earlier ones, so that a Recurrence is one launch.
     has_wavefronts: bool = False
@@ -115,6 +115,8 @@ class Hardware:
     recurrence_rows: int = 0
     # The widest values that a tile of attention can sum. Wider ones are taken in slices.
     attention_width: int = 256
+    # With more keys than this, attention takes the tiles that its mask leaves alone without evaluating it.
+    unmasked_keys: int = MAX_SIZE
 
     def bindings(self, buffer: Buffer) -> int:
         """How many bindings a buffer takes at its least size."""

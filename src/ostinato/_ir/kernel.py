@@ -381,6 +381,10 @@ class QuantizedMatMul(Kernel):
     matrix: Dim = 0
 
     @property
+    def tables(self) -> tuple[Buffer, ...]:
+        return (self.codes, self.scales, self.zeros) if self.zeros else (self.codes, self.scales)
+
+    @property
     def per_word(self) -> int:
         return 32 // self.bits
 
@@ -431,6 +435,16 @@ class QuantizedMatMul(Kernel):
 Product: TypeAlias = Contraction | QuantizedMatMul
 
 
+class NextSum(Expr):
+    """In a product's stores, the sum of the next column.
+
+    The last axis of the columns then has an even extent, and all the stores are masked to its even places.
+    """
+
+
+NEXT_SUM = NextSum(DType.float32)
+
+
 class WithPrologue(Kernel):
     """A product that, with at most `max_rows` rows, computes its left operand instead of reading it.
 
@@ -461,6 +475,9 @@ class Attention(Kernel):
     `key_range` has the first key and the end of those that may have any weight, so a tile of other keys may be
     skipped. Both may use batch and `queries`, lie from 0 to the number of keys, and never fall as the query rises.
 
+    `unmasked` has an int32, which may use batch and `queries`, and a simpler score. The keys before that number may
+    take this score in the place of the other.
+
     With `part`, there are few queries, and the keys are split among the points of that axis (flash decoding), in any
     fixed way. Each part makes the stores for its keys alone. It also makes `statistics` for each query, which use its
     Peak and its Norm.
@@ -480,6 +497,7 @@ class Attention(Kernel):
     key_range: tuple[Dim, Dim] | None = None
     part: Axis | None = None
     statistics: tuple[Store, ...] = ()
+    unmasked: tuple[Expr, Expr] | None = None
 
     def keys_seen_by(self, first: Dim, last: Dim) -> tuple[Dim, Dim]:
         """The range of keys for the queries from `first` to `last`."""

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import (
+    NEXT_SUM,
     NORM,
     PEAK,
     Attention,
@@ -105,6 +106,9 @@ def _attend(kernel: Attention, space: _Space) -> None:
     batch, queries, keys = kernel.batch, (kernel.queries,), (kernel.keys,)
     space.accumulate(space.product(space[kernel.query], space[kernel.key], batch, queries, keys, (kernel.depth,)))
     logits, along = space.spread(space[kernel.score], keys), space.places(keys)
+    if kernel.unmasked is not None:
+        end, simpler = (space[each] for each in kernel.unmasked)
+        logits = np.where(space[kernel.keys] < end, simpler, logits)
     if kernel.key_range is not None:
         first, key, end = (space[each] for each in (kernel.key_range[0], kernel.keys, kernel.key_range[1]))
         logits = np.where((first <= key) & (key < end), logits, np.float32(-np.inf))
@@ -157,6 +161,8 @@ class _Space:
         """If the depth is split, the first part gets the whole sum and the others get 0."""
         parts = () if kernel.part is None else (kernel.part,)
         self.accumulate(np.where(self[parts[0]] == 0, sums, sums.dtype.type(0)) if parts else sums)
+        if NEXT_SUM in find(kernel.stores, Expr):
+            self.known[NEXT_SUM] = np.roll(sums, -1, self.places(kernel.columns[-1:]))
         self.store(kernel.stores, parts + kernel.batch + kernel.rows + kernel.columns)
 
     def product(self, left: Array, right: Array, batch: Axes, rows: Axes, columns: Axes, depth: Axes) -> Array:

@@ -228,7 +228,7 @@ def _axis_problems(kernel: Kernel) -> Iterator[str]:
             parts = () if kernel.part is None else (kernel.part,)
             yield from _unbound(stores, (*parts, *batch, queries, width))
             yield from _unbound(kernel.statistics, (*parts, *batch, queries))
-            yield from _unbound(terms_in(kernel.key_range), (*batch, queries))
+            yield from _unbound(terms_in((kernel.key_range, (kernel.unmasked or ())[:1])), (*batch, queries))
             yield from _unbound([score], (*batch, queries, keys))
             for read, axes in (query, (queries, depth)), (key, (keys, depth)), (value, (keys, width)):
                 yield from _strided(read, batch, axes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,27 +10,33 @@ from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import converted, dot, operand
-from ostinato._codegen.triton.softmax import block_of, logits, start, store_result, valued
+from ostinato._codegen.triton.softmax import block_of, logits, pieces_of, start, store_result, valued
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Attention
-from ostinato._ir.scalar import masked
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Apply, Const, Expr, masked
 from ostinato._symbolic.dim import Axis, ceil_divide, minimum, power_of_two
 from ostinato._symbolic.index import volume
 
 # Queries up to this depth stay in hand. Deeper ones are read again for each tile of keys, a chunk at a time.
 _DEEPEST = 256
 _CHUNK = 128
+# With more keys than this, a second loop repays the wait for its first loads.
+MANY_KEYS = 512
 
 
 @dataclass(frozen=True)
 class Tile:
-    """If `whole`, one tile holds all the keys."""
+    """If `whole`, one tile holds all the keys. If it `peels`, the tiles that need no mask have a loop of their own."""
 
     queries: int
     keys: int
     warps: int
     whole: bool
+    stages: int = 1
+    peels: bool = False
+    registers: int = 255
 
 
 def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile]:
@@ -46,7 +51,7 @@ def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile]:
     could_be_whole = most < block <= 2 * most and chip.shared_bytes > 4 * budget
     second = (block, True) if could_be_whole else (min(most, block // 2), False)
     return [
-        Tile(min(queries, block_of(kernel.queries)), max(size, 16), warps, whole)
+        Tile(min(queries, block_of(kernel.queries)), max(size, 16), warps, whole, 1 if whole else 2, keys > MANY_KEYS)
         for size, whole in (first, second)
         for queries, warps in shapes
     ]
@@ -54,75 +59,113 @@ def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile]:
 
 def body(kernel: Attention, tile: Tile) -> Body:
     counts = {"batch": volume(kernel.batch), "tile": ceil_divide(kernel.queries.extent, tile.queries)}
-    return Body(kernel, counts, partial(_write, kernel, tile), tile.warps, stages=1 if tile.whole else 2)
+    if kernel.key_range is not None:
+        counts = dict(reversed(counts.items()))
+    return Body(kernel, counts, partial(_write, kernel, tile), tile.warps, tile.stages, registers=tile.registers)
 
 
 def _write(kernel: Attention, tile: Tile, code: Writer, block: Block) -> Iterator[None]:
     code.bind("batch", kernel.batch, block.place["batch"])
-    rows = code.bind_tile("row", (kernel.queries,), block.place["tile"], tile.queries, 0)
+    number = block.place["tile"]
+    if kernel.key_range is not None and number:
+        # Later queries see more keys. Their blocks go first, so that short ones fill the gaps at the end.
+        number = code.assign("own", f"{code.dim(ceil_divide(kernel.queries.extent, tile.queries) - 1)} - {number}").text
+    rows = code.bind_tile("row", (kernel.queries,), number, tile.queries, 0)
     yield
-    query = _query(code, kernel, rows, 0, block_of(kernel.depth)) if block_of(kernel.depth) <= _DEEPEST else None
-    start(code, kernel, tile.queries)
-    with _key_tiles(code, kernel, tile, rows) as number:
-        _attend(code, kernel, tile, number, query, rows)
-    store_result(code, kernel, rows)
+    sweep = _Sweep(code, kernel, tile, rows)
+    if tile.whole:
+        sweep.attend(0, kernel.score)
+    else:
+        first, end = sweep.seen_tiles()
+        first = sweep.attend_to_interior(first, end) if tile.peels else first
+        with code.scope(f"for {(step := code.fresh('step'))} in range({first}, {end})"):
+            sweep.attend(code.widened(step), kernel.score)
+    store_result(code, kernel, sweep.sums, rows)
 
 
-def _query(code: Writer, kernel: Attention, rows: TileAxis, chunk: str | int, size: int) -> Value:
-    with code.scope():
-        return operand(code, "query", kernel.query, rows, code.bind_tile("depth", (kernel.depth,), chunk, size, 1))
+class _Sweep:
+    """A tile of queries on its way over the keys, which are the columns of the scores but the rows of the values."""
+
+    def __init__(self, code: Writer, kernel: Attention, tile: Tile, rows: TileAxis) -> None:
+        self.code, self.kernel, self.tile, self.rows = code, kernel, tile, rows
+        self.dtype = kernel.query.buffer.dtype
+        held = pieces_of(kernel.depth) if block_of(kernel.depth) <= _DEEPEST else []
+        self.queries = {piece: self._query(*piece) for piece in held}
+        self.sums = start(code, kernel, tile.queries, pieces_of(kernel.width))
+
+    def seen_tiles(self) -> tuple[str, str]:
+        """The first tile of keys that any of the queries may see, and the end of those."""
+        code, kernel, tile = self.code, self.kernel, self.tile
+        own = Axis(ceil_divide(kernel.queries.extent, tile.queries), "row_tile")
+        code.bind("row_tile", (own,), self.rows.number)
+        last = minimum((own + 1) * tile.queries, kernel.queries.extent) - 1
+        first, end = kernel.keys_seen_by(own * tile.queries, last)
+        return code.dim(first // tile.keys).text, code.dim(ceil_divide(end, tile.keys)).text
+
+    def attend_to_interior(self, first: str, end: str) -> str:
+        """Takes the leading tiles that neither the mask nor the last key cuts, and gives the number of the next."""
+        code, kernel, tile = self.code, self.kernel, self.tile
+        count, score = code.dim(kernel.keys.extent).text, kernel.score
+        if kernel.length is not None:
+            count = f"tl.minimum({count}, {code.dim(kernel.length)})"
+        if kernel.unmasked is not None:
+            ends, score = code.value(kernel.unmasked[0]).text, kernel.unmasked[1]
+            ends = f"tl.where({self.rows.inside}, {ends}, {count})" if self.rows.inside else ends
+            count = f"tl.minimum({count}, least(tl.broadcast_to({ends}, ({tile.queries}, 1))))"
+        stop = code.assign("interior", f"tl.maximum({first}, tl.minimum({count} // {tile.keys}, {end}))")
+        # A constant factor is left to the exponential, which multiplies anyway.
+        score, scale = _unscaled(score)
+        with code.scope(f"for {(step := code.fresh('step'))} in range({first}, {stop})"):
+            self.attend(code.widened(step), score, scale, is_interior=True)
+        if scale != 1:
+            code.line(f"peak *= {scale}")
+        return stop.text
+
+    def attend(self, number: str | int, score: Expr, scale: float = 1.0, is_interior: bool = False) -> None:
+        """Adds one tile of keys to the online softmax."""
+        code, kernel, dtype = self.code, self.kernel, self.dtype
+        keys_along = partial(code.bind_tile, "key", (kernel.keys,), number, self.tile.keys, is_inside=is_interior)
+        with code.scope():
+            keys, read = keys_along(0), kernel.value if is_interior else masked(kernel.value, valued(kernel))
+            values = [operand(code, "value", read, keys, self._bind(kernel.width, *piece, 1)) for piece in self.sums]
+        with code.scope():
+            keys = keys_along(1)
+            scores = logits(code, score, Value(self._products(keys), frozenset((self.rows, keys))), keys)
+            code.line(f"weights, rescale, peak = softmax_step({scores}, peak, 1, {scale})")
+        rescaled = " * rescale" * (not self.tile.whole)
+        code.line(f"norm = norm{rescaled} + tl.reduce(weights, 1, add, keep_dims=True)")
+        weights = code.assign("rounded", converted(code, Value("weights"), DType.float32, dtype)).text
+        for mixed, value in zip(self.sums.values(), values):
+            addend = Value(f"{mixed}{rescaled}")
+            code.line(f"{mixed} = {dot(code, weights, converted(code, value, dtype, dtype), dtype, addend)}")
+
+    def _products(self, keys: TileAxis) -> str:
+        code, kernel, dtype = self.code, self.kernel, self.dtype
+        sums = code.assign("sums", f"tl.full(({self.tile.queries}, {self.tile.keys}), 0, tl.float32)")
+
+        def accumulate(query: str, number: str | int, size: int) -> None:
+            key = operand(code, "key_tile", kernel.key, self._bind(kernel.depth, number, size, 0), keys)
+            code.line(f"{sums} = {dot(code, query, converted(code, key, dtype, dtype), dtype, sums)}")
+
+        for piece, query in self.queries.items():
+            accumulate(query, *piece)
+        if not self.queries:
+            with code.loop("chunk", ceil_divide(kernel.depth.extent, _CHUNK)) as chunk:
+                accumulate(self._query(chunk, _CHUNK), chunk, _CHUNK)
+        return sums.text
+
+    def _query(self, number: str | int, size: int) -> str:
+        with self.code.scope():
+            depth = self._bind(self.kernel.depth, number, size, 1)
+            query = operand(self.code, "query", self.kernel.query, self.rows, depth)
+        return converted(self.code, query, self.dtype, self.dtype)
+
+    def _bind(self, axis: Axis, number: str | int, size: int, dimension: int) -> TileAxis:
+        return self.code.bind_tile("depth" if axis is self.kernel.depth else "width", (axis,), number, size, dimension)
 
 
-@contextmanager
-def _key_tiles(code: Writer, kernel: Attention, tile: Tile, rows: TileAxis) -> Iterator[str | int]:
-    if tile.whole or kernel.key_range is None:
-        with code.scope() if tile.whole else code.loop("step", ceil_divide(kernel.keys.extent, tile.keys)) as number:
-            yield number or 0
-        return
-    own = Axis(ceil_divide(kernel.queries.extent, tile.queries), "row_tile")
-    code.bind("row_tile", (own,), rows.number)
-    last = minimum((own + 1) * tile.queries, kernel.queries.extent) - 1
-    first, end = kernel.keys_seen_by(own * tile.queries, last)
-    with code.loop("step", ceil_divide(end, tile.keys), code.dim(first // tile.keys).text) as number:
-        yield number
-
-
-def _product(
-    code: Writer, kernel: Attention, tile: Tile, number: str | int, query: Value | None, rows: TileAxis
-) -> tuple[str, TileAxis]:
-    """The queries' products with a tile of keys, and that tile."""
-    dtype = kernel.query.buffer.dtype
-
-    def multiplied(query: Value, depth: TileAxis, addend: Value | None = None) -> str:
-        key = operand(code, "key", kernel.key, depth, keys)
-        return dot(code, converted(code, query, dtype, dtype), converted(code, key, dtype, dtype), dtype, addend)
-
-    depth = code.bind_tile("depth", (kernel.depth,), 0, block_of(kernel.depth), 0) if query else None
-    keys = code.bind_tile("key_column", (kernel.keys,), number, tile.keys, 1)
-    if query and depth:
-        return multiplied(query, depth), keys
-    sums = code.assign("sums", f"tl.full(({tile.queries}, {tile.keys}), 0, tl.float32)")
-    with code.loop("chunk", ceil_divide(kernel.depth.extent, _CHUNK)) as chunk:
-        query = _query(code, kernel, rows, chunk, _CHUNK)
-        code.line(f"{sums} = {multiplied(query, code.bind_tile('depth', (kernel.depth,), chunk, _CHUNK, 0), sums)}")
-    return sums.text, keys
-
-
-def _attend(
-    code: Writer, kernel: Attention, tile: Tile, number: str | int, query: Value | None, rows: TileAxis
-) -> None:
-    """Adds one tile of keys to the online softmax. Keys are the columns of the scores, but the rows of the values."""
-    dtype = kernel.query.buffer.dtype
-    with code.scope():
-        keys = code.bind_tile("key_row", (kernel.keys,), number, tile.keys, 0)
-        width = code.bind_tile("width", (kernel.width,), 0, block_of(kernel.width), 1)
-        value = operand(code, "value", masked(kernel.value, valued(kernel)), keys, width)
-    product, keys = _product(code, kernel, tile, number, query, rows)
-    scores = logits(code, kernel, Value(product, frozenset((rows, keys))), keys)
-    code.line(f"weights, rescale, peak = softmax_step({scores}, peak, 1)")
-    weights = converted(code, Value("weights"), DType.float32, dtype)
-    if not tile.whole:
-        code.line("norm *= rescale")
-        code.line("mixed *= rescale")
-    code.line("norm += tl.reduce(weights, 1, add, keep_dims=True)")
-    code.line(f"mixed = {dot(code, weights, converted(code, value, dtype, dtype), dtype, Value('mixed'))}")
+def _unscaled(score: Expr) -> tuple[Expr, float]:
+    match score:
+        case Apply(_, Op.MULTIPLY, (inner, Const() as factor) | (Const() as factor, inner)) if 0 < factor.value <= 1:
+            return inner, factor.value
+    return score, 1.0

@@ -63,12 +63,13 @@ class TritonBackend:
                 "batch": (16, 256),
                 "rows": (1, 16, 64, 128, 256, 1024, 4096, 32768),
                 "query_rows": (4096, 8192),
-                "keys": (32, 128, 1024),
+                "keys": (32, 128, attention.MANY_KEYS, 1024),
             },
             timing=Timing(partial(tiles.best_time, chip=chip), launch=1.1, partial_sums=1.0),
             prologue_rows=16,
             masks_columns=True,
             has_wavefronts=True,
+            unmasked_keys=attention.MANY_KEYS,
         )
 
     def can_tile(self, product: Product) -> bool:

@@ -68,6 +68,11 @@ class Expressions(Indices):
             if free_axes(read) <= self.tile_axes.keys() and not blocked and not (weights_only and variable):
                 self.load(read, across=across)
 
+    def prefetch(self, read: Read) -> None:
+        """Brings a read's lines into the L2 cache. Writes go there too, so this may precede the dependency wait."""
+        pointers, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask))
+        self.line(f"prefetch_lines({pointers}{mask})")
+
     def store(self, stores: Sequence[Store], barrier: bool = False) -> None:
         """Computes all the values before it stores any."""
         prepared = []

@@ -51,6 +51,8 @@ class Body:
     write: Callable[[Writer, Block], Iterator[None]]
     warps: int
     stages: int = 1
+    # The most that a thread may use, which sets how many blocks a multiprocessor holds.
+    registers: int = 255
 
 
 def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip: Chip, wide: bool) -> Variant:
@@ -77,6 +79,7 @@ def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip:
     name = name if name[0].isalpha() else f"kernel_{name}"
     source = "\n".join([_HEADER, "", "@triton.jit", f"def {name}({signature}):", *code.lines, ""])
     options = {"warps": max(body.warps for body in bodies), "stages": max(body.stages for body in bodies)}
+    options["registers"] = max(body.registers for body in bodies)
     return Variant(Program(name, source, options), (ends[-1],))
 
 

@@ -53,13 +53,20 @@ class Indices(SourceWriter):
         self.enter(TileAxis(name, axes, self._number(place)))
 
     def bind_tile(
-        self, name: str, axes: Axes, number: str | int, block: int, dimension: int, slices: int = 1
+        self,
+        name: str,
+        axes: Axes,
+        number: str | int,
+        block: int,
+        dimension: int,
+        slices: int = 1,
+        is_inside: bool = False,
     ) -> TileAxis:
-        """Binds a group of axes to tile `number`, along one dimension of the tile."""
+        """Binds a group of axes to tile `number`, along one dimension. If it `is_inside`, it needs no bounds mask."""
         name = self.fresh(name)
         exact = always(volume(axes) - (number + 1) * block) if isinstance(number, int) else divides(block, volume(axes))
         tiled = TileAxis(
-            name, axes, self._number(number), block, dimension, None if exact else f"{name}_inside", slices
+            name, axes, self._number(number), block, dimension, None if exact or is_inside else f"{name}_inside", slices
         )
         self.line(f"{name} = " + f"{tiled.number} * {block} + " * (tiled.number != "0") + tiled.lanes)
         if tiled.inside:

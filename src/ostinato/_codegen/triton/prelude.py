@@ -109,6 +109,18 @@ def prefetch(buffer, threads, stretch, nbytes):
 
 
 @triton.jit
+def prefetch_lines(pointers, mask=True):
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s64 p, $1, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+        "=r,l",
+        [tl.where(mask, pointers.to(tl.int64), 0)],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def dequantized(codes, scales, zeros, depth: tl.constexpr, width: tl.constexpr):
     """Dequantises words of codes that are `width` bits wide. `depth` is the dimension that grows."""
     count: tl.constexpr = 32 // width
@@ -121,8 +133,72 @@ def dequantized(codes, scales, zeros, depth: tl.constexpr, width: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(logits, peak, keys: tl.constexpr):
-    """One step of online softmax: the weights, the factor that rescales earlier ones, and the new maximum."""
+def _unstacked(tile):
+    """The slices of a tile along its third dimension, which each lane then holds whole."""
+    if tile.shape[2] == 1:
+        return (tl.reshape(tile, (tile.shape[0], tile.shape[1])),)
+    else:
+        halves = tl.reshape(tile, (tile.shape[0], tile.shape[1], 2, tile.shape[2] // 2))
+        first, second = tl.split(tl.permute(halves, (0, 1, 3, 2)))
+        return _unstacked(first) + _unstacked(second)
+
+
+@triton.jit
+def _product(words, first: tl.constexpr, width: tl.constexpr, element, is_half: tl.constexpr):
+    """Of an element with the codes from bit `first` on. It is 2 ** -53 of the true one if the element `is_half`.
+
+    A code is masked where it lies in the mantissa, and the element, which many columns share, makes up for that place.
+    The masked bits are a subnormal float as they are, but only float16 leaves the range to make up for that too.
+    """
+    shift: tl.constexpr = 12 * (first + width > 20)
+    bits = words >> shift & (1 << width) - 1 << first - shift
+    if is_half:
+        return bits.to(tl.float32, bitcast=True) * (element * 2.0 ** (96 + shift - first))
+    else:
+        return ((bits | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0) * (element * 2.0 ** (shift - first))
+
+
+@triton.jit
+def quantized_products(row, codes, scales, zeros, width: tl.constexpr):
+    """For each of the scales, the sum of the products of a row with its run of codes, which are `width` bits wide."""
+    lanes: tl.constexpr = scales.shape[1]
+    run: tl.constexpr = row.shape[1] // lanes
+    is_half: tl.constexpr = row.dtype == tl.float16
+    elements = _unstacked(tl.reshape(row, (1, lanes, run)))
+    words = _unstacked(tl.reshape(codes, (codes.shape[0], lanes, codes.shape[1] // lanes)))
+    sums, total = tl.full(scales.shape, 0, tl.float32), tl.full((1, lanes), 0, tl.float32)
+    for i in tl.static_range(run):
+        element = elements[i].to(tl.float32)
+        sums += _product(words[i * width // 32], i * width % 32, width, element, is_half)
+        total += element
+    return (sums * 2.0 ** (53 * is_half) - zeros.to(tl.float32) * total) * scales.to(tl.float32)
+
+
+@triton.jit
+def deinterleaved(tile, dimension: tl.constexpr):
+    """The elements at even and at odd places along a dimension."""
+    if dimension == 0:
+        pairs = tl.permute(tl.reshape(tile, (tile.shape[0] // 2, 2, tile.shape[1])), (0, 2, 1))
+    else:
+        pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2))
+    return tl.split(pairs)
+
+
+@triton.jit
+def least(tile):
+    return tl.reduce(tl.reduce(tile, 1, lesser), 0, lesser)
+
+
+@triton.jit
+def quick_exp2(x):
+    """One instruction, which flushes a subnormal result to zero."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def softmax_step(logits, peak, keys: tl.constexpr, scale: tl.constexpr = 1.0):
+    """One step of the online softmax of `logits * scale`: the weights, the factor for earlier ones, and the maximum."""
     higher = greater(peak, tl.reduce(logits, keys, greater, keep_dims=True))
     origin = tl.where(higher == float("-inf"), 0.0, higher)
-    return tl.exp(logits - origin), tl.exp(peak - origin), higher
+    factor: tl.constexpr = scale * 1.4426950408889634
+    return quick_exp2((logits - origin) * factor), quick_exp2((peak - origin) * factor), higher

@@ -59,7 +59,7 @@ def compile_program(program: Program, chip: Chip, folder: Path) -> Any:
     source = ASTSource(function, signature, attrs={(i,): [["tt.divisibility", 16]] for i in range(len(signature))})
     options = {"num_warps": program.options["warps"], "enable_fp_fusion": True, "enable_reflect_ftz": False}
     # Left to itself, the assembler saves registers by putting off loads that should be in flight together.
-    options["maxnreg"] = min(255, 2048 // program.options["warps"])
+    options["maxnreg"] = min(program.options.get("registers", 255), 2048 // program.options["warps"])
     target = GPUTarget("cuda", chip.capability, 32)
     # A tile that is too large for tensor memory accumulates in registers instead, with the older instructions.
     for in_registers in "01" if chip.tensor_memory_columns else "0":

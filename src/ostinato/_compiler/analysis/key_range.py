@@ -20,7 +20,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._heuristics import MAX_MASK_TERMS
 from ostinato._ir.arithmetic import clamp, greater, lesser, where
 from ostinato._ir.operators import Op, compute, widen
-from ostinato._ir.scalar import Accumulator, Apply, Computed, Const, Expr, Holds, Index, masked, position, scalar
+from ostinato._ir.scalar import TRUE, Accumulator, Apply, Computed, Const, Expr, Holds, Index, masked, position, scalar
 from ostinato._ir.tensor import Constant, Load, Map, reduce_over
 from ostinato._symbolic.dim import Axis, Dim, Shape, negation
 from ostinato._symbolic.index import at, loops, stride
@@ -50,6 +50,21 @@ def key_range(score: Expr, axes: Shape) -> tuple[Dim, Dim] | None:
         sees_some = _all_see_a_key(score, axes[:-2], query, key, (found[0], found[1] - 1))
         found = where(sees_some, found[0], 0), where(sees_some, found[1], count)
     return Computed.simplified(count + 1, found[0]), Computed.simplified(count + 1, found[1])
+
+
+def leading_keys(condition: Expr, outcome: Expr, query: Axis, key: Axis) -> Expr | None:
+    """As an int32, the number of keys before a comparison of positions changes from `outcome`, if it does so once."""
+    match condition:
+        case Holds(mask=(bound,)):
+            slack = scalar(bound if outcome is TRUE else negation(bound), DType.int64)
+        case Apply(_, Op.LESS | Op.LESS_EQUAL as op, (a, b)) if a.dtype in _INTEGERS:
+            low, high = (a, b) if outcome is TRUE else (b, a)
+            slack = _widened(high) - _widened(low) - int((op is Op.LESS) == (outcome is TRUE))
+        case _:
+            return None
+    if _Mask(query, key, -math.inf).slope(slack, key) != -1:
+        return None
+    return clamp(substitute(slack, {key: 0}) + 1, 0, key.extent).astype(DType.int32)
 
 
 def _all_see_a_key(score: Expr, batch: Shape, query: Axis, key: Axis, tried: Sequence[Expr]) -> Expr:

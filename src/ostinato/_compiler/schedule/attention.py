@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ostinato._codegen.backend import Bucket
-from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive, up_to, within
+from ostinato._compiler.schedule.buckets import Scheduler, Sizes, columns_bucket, least_positive, up_to, within
+from ostinato._compiler.schedule.masks import with_unmasked
 from ostinato._dtypes import DType
+from ostinato._heuristics import MIN_SURVEYED_ROWS
 from ostinato._ir.arithmetic import exp, greater
 from ostinato._ir.kernel import NORM, PEAK, Attention, Read, Reduction, Rowwise, Store
 from ostinato._ir.operators import Op, ZeroedRows
@@ -39,7 +42,18 @@ def schedule_attention(kernel: Attention, scheduler: Scheduler) -> list[Case]:
     decoding = within(limits, _decoding(replace(kernel, key_range=None), scheduler)) if may_be_few else []
     if decoding and not limits:
         return decoding
-    return decoding + scheduler.unsplit(kernel, {"queries": queries, "query_rows": rows, "keys": keys})
+    sizes: Sizes = {"queries": queries, "query_rows": rows, "keys": keys}
+    return decoding + scheduler.by_bucket(sizes, partial(_tiled, kernel, scheduler))
+
+
+def _tiled(kernel: Attention, scheduler: Scheduler, bucket: Bucket) -> list[Case]:
+    hardware = scheduler.hardware
+    if bucket.keys <= hardware.unmasked_keys:
+        return [Case(scheduler.tiled(kernel, bucket))]
+    may_survey = bucket.query_rows > MIN_SURVEYED_ROWS and hardware.spare_bindings(kernel) > 0
+    kernel, survey = with_unmasked(kernel, scheduler if may_survey else None)
+    first = scheduler.tiled(survey, Bucket(columns=bucket.keys, is_open=True), "survey") if survey else ()
+    return [Case(first + scheduler.tiled(kernel, bucket))]
 
 
 def _in_slices(kernel: Attention, most: int) -> Attention:
