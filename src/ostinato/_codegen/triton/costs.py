@@ -28,6 +28,10 @@ class Tile:
     sliced: bool = False
     by_columns: bool = False
 
+    def spans_depth(self, itemsize: int) -> bool:
+        """Whether all of a gemv's threads lie along the depth, so that each has weights of every column."""
+        return self.depth * itemsize >= 16 * 32 * self.warps
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -44,6 +48,9 @@ class Problem:
     gathers: bool
     parts: int = 1
     prologue: bool = False
+    # The quantised weights that a lane takes in one load, or 0 for plain ones.
+    run: int = 0
+    paired: bool = False
 
     def blocks(self, tile: Tile) -> int:
         return self.batch * math.ceil(self.rows / tile.rows) * math.ceil(self.columns / tile.columns) * self.parts
@@ -70,7 +77,11 @@ def microseconds(problem: Problem, tile: Tile, chip: Chip) -> float:
 
 def _gemv(problem: Problem, tile: Tile, share: float) -> float:
     weights = tile.columns * tile.depth * problem.steps(tile) / (32 * tile.warps)
-    work, warps = weights * (1 + 3.1 * (problem.weight_bits == 4) + 1.0 * problem.prologue), share * tile.warps
+    elements = weights / tile.columns if problem.run or tile.spans_depth(problem.itemsize) else weights
+    work, warps = (
+        0.7 * weights + elements * (0.3 + 1.0 * problem.prologue + 2.0 * bool(problem.run)),
+        share * tile.warps,
+    )
     between_warps = 0.14 * (tile.warps > 1 and tile.depth * problem.itemsize > 512) * (1 + problem.prologue)
     megabytes = problem.batch * problem.columns * problem.depth * problem.weight_bits / 8e6
     return 0.61 + work * (0.0027 + 0.00027 * warps) + 0.0047 * warps + 0.007 * share + between_warps + 0.24 * megabytes

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from ostinato._symbolic.memo import memoized
 # The temporaries of rounding then stay in the cache.
 _ROUNDED_AT_ONCE = 1 << 17
 _HALVES = {DType.float16, DType.bfloat16}
+
+# From a tile of one row, its products with loaded weights: a tile whose sums along the depth are the columns' own.
+RowProducts: TypeAlias = Callable[[Value], str]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Int4Weights:
+class QuantizedWeights:
     """Weights of 4 or 8 bits, which are unpacked in registers."""
 
     kernel: QuantizedMatMul
@@ -88,21 +91,35 @@ class Int4Weights:
     def buffer(self) -> Buffer:
         return self.kernel.codes
 
+    @property
+    def run(self) -> int:
+        """The weights of one block that a lane can take in one load."""
+        return min(self.kernel.block, 4 * self.kernel.per_word)
+
     def load(self, code: Writer, depth_tile: DepthTile) -> DeferredLoad:
-        kernel = self.kernel
-        word, block_words = Axis(kernel.depth.extent // kernel.per_word, "word"), kernel.block // kernel.per_word
-
-        def tile(name: str, buffer: Buffer, words: int) -> Value:
-            offset = kernel.table_row * (word.extent // words) + word // words
-            return operand(code, name, Read(buffer.dtype.compute, (), buffer, offset), depth, depth_tile.columns)
-
-        with code.scope():
-            depth = depth_tile.bind(code, (word,), kernel.per_word)
-            codes, scales = tile("codes", kernel.codes, 1), tile("scales", kernel.scales, block_words)
-            middle = f"tl.full((1, 1), {kernel.middle}, tl.float32)"
-            zeros = tile("zeros", kernel.zeros, block_words) if kernel.zeros else middle
-        weights = Value(f"dequantized({codes}, {scales}, {zeros}, {depth.dimension}, {kernel.bits})")
+        tables = self._tables(code, depth_tile, self.kernel.per_word)
+        weights = Value(f"dequantized({tables}, {1 - (depth_tile.columns.dimension or 0)}, {self.kernel.bits})")
         return partial(converted, code, weights, DType.float32)
+
+    def load_for_row(self, code: Writer, depth_tile: DepthTile) -> RowProducts:
+        tables = self._tables(code, depth_tile, self.run)
+        return lambda left: f"quantized_products({left}, {tables}, {self.kernel.bits})"
+
+    def _tables(self, code: Writer, depth_tile: DepthTile, run: int) -> str:
+        """The tiles of codes, scales and zeros. The last two have an element for each `run` weights."""
+        kernel = self.kernel
+
+        def tile(name: str, buffer: Buffer, per_element: int, per_lane: int) -> Value:
+            lane = Axis(kernel.depth.extent // per_lane, "lane")
+            offset = kernel.table_row * (kernel.depth.extent // per_element) + lane // (per_element // per_lane)
+            with code.scope():
+                depth = depth_tile.bind(code, (lane,), per_lane)
+                return operand(code, name, Read(buffer.dtype.compute, (), buffer, offset), depth, depth_tile.columns)
+
+        codes = tile("codes", kernel.codes, kernel.per_word, kernel.per_word)
+        scales = tile("scales", kernel.scales, kernel.block, run)
+        zeros = tile("zeros", kernel.zeros, kernel.block, run) if kernel.zeros else None
+        return f"{codes}, {scales}, {zeros or f'tl.full((1, 1), {kernel.middle}, tl.float32)'}"
 
 
 @dataclass(frozen=True)
@@ -116,7 +133,7 @@ class Factors:
     depth: Axes
     parts: Axes
     left: Read
-    right: Tensor | Weights | Int4Weights
+    right: Tensor | Weights | QuantizedWeights
     stores: tuple[Store, ...]
     dtype: DType
     packings: Mapping[int, Callable[[Array], Array]] = field(default_factory=dict)
@@ -140,7 +157,7 @@ def factors_of(whole: Product | WithPrologue, chip: Chip) -> Factors:
     assert dtype is not None
     factors = partial(Factors, whole, kernel.batch, kernel.rows, kernel.columns, kernel.depth_axes, parts, kernel.left)
     if isinstance(kernel, QuantizedMatMul):
-        return factors(Int4Weights(kernel), kernel.stores, dtype)
+        return factors(QuantizedWeights(kernel), kernel.stores, dtype)
     right, depth, columns = kernel.right, volume(kernel.depth), volume(kernel.columns)
     if not (right.buffer.constant and isinstance(depth, int) and isinstance(columns, int) and columns):
         return factors(Tensor(right, kernel.depth), kernel.stores, dtype)

@@ -11,13 +11,14 @@ from dataclasses import replace
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Problem, Tile, microseconds
-from ostinato._codegen.triton.factors import Int4Weights, factors_of
+from ostinato._codegen.triton.factors import QuantizedWeights, factors_of
 from ostinato._dtypes import DType
 from ostinato._heuristics import typical
-from ostinato._ir.kernel import Product, WithPrologue
+from ostinato._ir.kernel import NextSum, Product, WithPrologue
 from ostinato._symbolic.dim import power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.memo import memoized
+from ostinato._symbolic.term import find
 
 # From this depth on, the parts of a split may have unequal numbers of steps.
 _DEEP = 8192
@@ -42,12 +43,14 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
         columns=max(typical(columns), 1),
         depth=max(typical(depth), 1),
         itemsize=factors.dtype.itemsize,
-        weight_bits=factors.right.kernel.bits if isinstance(factors.right, Int4Weights) else bits,
+        weight_bits=factors.right.kernel.bits if isinstance(factors.right, QuantizedWeights) else bits,
         tensor_cores=factors.dtype is not DType.float32 or chip.tf32,
         fixed=all(isinstance(size, int) for size in (batch, columns, depth)),
         gathers=bool(factors.left.mask),
         parts=typical(volume(factors.parts)),
         prologue=isinstance(kernel, WithPrologue),
+        run=factors.right.run if isinstance(factors.right, QuantizedWeights) else 0,
+        paired=bool(find(factors.stores, NextSum)),
     )
 
 
@@ -67,10 +70,13 @@ def _for_gemv(problem: Problem) -> Iterator[Tile]:
     """The tiles whose threads load whole vectors, and have room in their registers for all the weights."""
     if problem.rows > 1 or not problem.weight_bits:
         return
-    for columns, depth, warps in itertools.product((1, 2, 4, 8, 16, 32), (64, 128, 256, 512, 1024, 2048), (1, 2, 4, 8)):
-        tile = Tile(1, columns, depth, warps)
-        nbytes, steps = columns * depth * problem.itemsize / (32 * warps), problem.steps(tile)
-        if 16 <= nbytes <= 64 and steps * nbytes <= 256 and depth <= max(power_of_two(problem.depth), 64):
+    vector = problem.run or 16 // problem.itemsize
+    widths = (2, 4, 8, 16, 32) if problem.paired else (1, 2, 4, 8, 16, 32)
+    for columns, lanes, warps in itertools.product(widths, (8, 16, 32, 64, 128, 256, 512), (1, 2, 4, 8)):
+        tile = Tile(1, columns, lanes * vector, warps)
+        loads = columns * lanes / (32 * warps)
+        is_needed = tile.depth <= max(power_of_two(problem.depth), 8 * vector)
+        if is_needed and lanes <= 32 * warps and 1 <= loads <= 8 and loads * problem.steps(tile) <= 16:
             yield tile
 
 
