@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ostinato._codegen.triton.frame import Writer
 from ostinato._codegen.triton.operators import type_name
 from ostinato._codegen.triton.source import TileAxis, Value, shape_of
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Read, Store
-from ostinato._ir.scalar import TRUE, holds
+from ostinato._ir.kernel import NEXT_SUM, NextSum, Read, Store
+from ostinato._ir.scalar import TRUE, Accumulator, holds, undecided
 from ostinato._symbolic.dim import Axis, ceil_divide
-from ostinato._symbolic.index import loops, stride, volume
-from ostinato._symbolic.term import substitute
+from ostinato._symbolic.index import extents, loops, stride, unravel, volume
+from ostinato._symbolic.term import find, substitute
 
 
 def operand(code: Writer, name: str, read: Read, *tile_axes: TileAxis) -> Value:
@@ -41,6 +42,8 @@ def dot(code: Writer, left: str, right: str, dtype: DType, addend: Value | None 
 
 def store_columns(code: Writer, stores: Sequence[Store], columns: TileAxis) -> None:
     """Horizontally fused products each store a range of the columns. A tile skips the stores outside its own."""
+    if find(tuple(stores), NextSum):
+        stores, columns = _in_pairs(code, stores, columns)
     number = Axis(ceil_divide(volume(columns.axes), columns.block), "column_tile")
     code.bind("column_tile", (number,), columns.number)
     for mask, group in itertools.groupby(stores, lambda store: store.mask):
@@ -53,3 +56,18 @@ def store_columns(code: Writer, stores: Sequence[Store], columns: TileAxis) -> N
         test = holds(touched)
         with code.scope(None if test is TRUE else f"if {code.value(test)}"):
             code.store(list(group))
+
+
+def _in_pairs(code: Writer, stores: Sequence[Store], columns: TileAxis) -> tuple[list[Store], TileAxis]:
+    """Stores of the even columns as those of a tile half as wide, whose lanes each hold two sums."""
+    assert columns.dimension is not None
+    pair, own = Axis(volume(columns.axes) // 2, "pair"), Accumulator(NEXT_SUM.dtype)
+    total, even, odd = code.known[own], code.fresh("even"), code.fresh("odd")
+    pairs = code.bind_tile("pair", (pair,), columns.number, columns.block // 2, columns.dimension)
+    code.line(f"{even}, {odd} = deinterleaved({total}, {columns.dimension})")
+    code.known |= {
+        each: Value(name, total.tile_axes - {columns} | {pairs}) for each, name in ((own, even), (NEXT_SUM, odd))
+    }
+    places = dict(zip(columns.axes, unravel(2 * pair, extents(columns.axes))))
+    placed = substitute(tuple(stores), places)
+    return [replace(store, mask=undecided(store.mask) or ()) for store in placed], pairs

@@ -8,11 +8,11 @@ from ostinato._codegen.wgsl.printer import Printer, Variable
 from ostinato._codegen.wgsl.shader import ShaderBody, entry_point
 from ostinato._codegen.wgsl.vectorization import LANES, is_multiple_of_4, local
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Axes, Fixpoint, Pointwise, Serial, Store
+from ostinato._ir.kernel import NEXT_SUM, Axes, Fixpoint, NextSum, Pointwise, Serial, Store
 from ostinato._ir.scalar import Accumulator
 from ostinato._symbolic.dim import Axis, Dim, ceil_divide, known_factor, less_than
 from ostinato._symbolic.index import point_at, volume
-from ostinato._symbolic.term import substitute, walk
+from ostinato._symbolic.term import find, substitute, walk
 
 _THREADS = 128
 # A longer kernel is compute-bound, and four copies of it would only be slower to compile.
@@ -93,9 +93,15 @@ def store_sums(code: Printer, stores: tuple[Store, ...], columns: Axes, dtype: D
     count = volume(columns)
     vec4 = local(ceil_divide(count, 4), "vec4_index")
 
-    def at(column: Dim, name: str) -> tuple[Store, ...]:
-        return substitute(stores, point_at(column, columns) | {Accumulator(dtype): Variable(dtype, name)})
+    def at(column: Dim, *names: str) -> tuple[Store, ...]:
+        sums = {each: Variable(dtype, name) for each, name in zip((Accumulator(dtype), NEXT_SUM), names)}
+        return substitute(stores, point_at(column, columns) | sums)
 
+    if find(stores, NextSum):
+        code.store(at(4 * vec4, "sums.x", "sums.y"))
+        with code.only_if((less_than(4 * vec4 + 2, count),)):
+            code.store(at(4 * vec4 + 2, "sums.z", "sums.w"))
+        return
     if width_for(stores, count) == 4:
         code.store(*(at(4 * vec4 + lane, f"sums.{name}") for lane, name in enumerate(LANES)))
         return

@@ -17,7 +17,7 @@ from ostinato._heuristics import (
     MIN_DEEP_PART_DEPTH,
     MIN_PART_DEPTH,
 )
-from ostinato._ir.kernel import Contraction, Pointwise, Product, Read, Reduction, Rowwise, Store, WithPrologue
+from ostinato._ir.kernel import NEXT_SUM, Contraction, Pointwise, Product, Read, Reduction, Rowwise, Store, WithPrologue
 from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator
@@ -85,7 +85,8 @@ def _split_depth(kernel: Product, part: Axis, scheduler: Scheduler) -> tuple[Pro
     scratch, offset = scheduler.scratch(dtype, volume(axes)), ravel(axes, extents(axes))
     sums = replace(kernel, stores=(Store(scratch, offset, Accumulator(dtype)),), part=part)
     total = Reduction(dtype, Op.ADD, (part,), Read(dtype, (), scratch, offset))
-    return sums, Pointwise(substitute(kernel.stores, {Accumulator(dtype): total}), axes[1:])
+    following = replace(total, body=Read(dtype, kernel.stores[0].mask, scratch, offset + 1))
+    return sums, Pointwise(substitute(kernel.stores, {Accumulator(dtype): total, NEXT_SUM: following}), axes[1:])
 
 
 def _times(kernel: Product, bucket: Bucket, hardware: Hardware) -> dict[int, float]:
