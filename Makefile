@@ -24,7 +24,7 @@ node_modules/ready: package-lock.json
 	touch $@
 
 $(DEMO)/ready: WANTED = --editable '.[$(DEMO_EXTRAS)]' --group demo
-$(TEST)/ready: WANTED = --editable '.[cuda,hub,ray,webgpu]' --group test
+$(TEST)/ready: WANTED = --editable '.[cuda,genai,hub,ray,webgpu]' --group test
 $(DEMO)/ready $(TEST)/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'

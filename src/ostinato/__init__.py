@@ -48,15 +48,15 @@ from ostinato._errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from ostinato import profiler
+    from ostinato import genai, profiler
     from ostinato._api.model_compiler import ModelCompiler, OrtCompileApiFlags
     from ostinato._compat import install
 else:
 
     def __getattr__(name):
         """Imports what most programs never use when one does."""
-        if name == "profiler":
-            return _importlib.import_module("ostinato.profiler")
+        if name in ("genai", "profiler"):
+            return _importlib.import_module(f"ostinato.{name}")
         if name in ("ModelCompiler", "OrtCompileApiFlags", "install"):
             home = "_compat" if name == "install" else "_api.model_compiler"
             return getattr(_importlib.import_module(f"ostinato.{home}"), name)
@@ -126,6 +126,7 @@ __all__ = [
     "cuda_version",
     "disable_telemetry_events",
     "enable_telemetry_events",
+    "genai",
     "get_all_providers",
     "get_available_providers",
     "get_build_info",

@@ -106,3 +106,19 @@ def test_exec_runs_a_program_and_its_workers_unchanged(python, tmp_path):
 
 def test_exec_runs_a_module(python):
     assert "ostinato" in python("import onnxruntime; print(onnxruntime.__name__)", *EXEC, "-m", "cProfile")[:9]
+
+
+def test_it_stands_in_for_genai_only_when_asked(python):
+    source = """
+        import importlib.metadata, importlib.util, subprocess, sys
+        if "install" in sys.argv:
+            import ostinato
+            ostinato.install(genai=True)
+        if importlib.util.find_spec("onnxruntime_genai"):
+            from onnxruntime_genai import Adapters, Generator
+            print(Generator.__module__, importlib.metadata.version("onnxruntime-genai"), flush=True)
+            subprocess.run([sys.executable, "-c", "import onnxruntime_genai as og; print(og.__name__)"])
+    """
+    expected = "ostinato._generation.generator 0.18.0\nostinato.genai\n"
+    assert python(source, *EXEC, "--genai") == python(source, after=["install"]) == expected
+    assert "ostinato" not in python(source, *EXEC)

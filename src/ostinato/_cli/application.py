@@ -10,6 +10,7 @@ import typer
 from ostinato._cli import terminal
 from ostinato._cli.bench import bench
 from ostinato._cli.cache import cache
+from ostinato._cli.chat import chat
 from ostinato._cli.check import check
 from ostinato._cli.compile import compile
 from ostinato._cli.devices import devices
@@ -22,7 +23,7 @@ from ostinato._cli.view import view
 from ostinato._errors import OstinatoError
 
 application = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, bench, inspect, check, devices, compile, profile, view, export_web):
+for command in (run, chat, bench, inspect, check, devices, compile, profile, view, export_web):
     application.command()(command)
 application.command(context_settings=EXEC_SETTINGS)(exec)
 application.add_typer(cache, name="cache")

@@ -22,9 +22,10 @@ def exec(
         typer.Argument(metavar="PROGRAM [ARGUMENTS]", help="A script, -m MODULE, or a program on PATH."),
     ],
     trust_engines: options.TrustEngines = False,
+    genai: Annotated[bool, typer.Option("--genai", help="Stand in for onnxruntime-genai too.")] = False,
 ) -> None:
     """Run a Python program, with Ostinato in the place of onnxruntime."""
-    command, environment = _command(arguments), os.environ | worker_environment()
+    command, environment = _command(arguments), os.environ | worker_environment(genai)
     if trust_engines:
         environment[trust.VARIABLE] = "1"
     # Windows has no true exec: its imitation returns to the shell at once.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -29,6 +31,32 @@ def locate(model: str) -> Path:
     return path
 
 
+def locate_folder(model: str) -> Path:
+    """As `locate`, for a language model: a folder, or an .onnx file in one. Of a folder's models, one is downloaded."""
+    if not model.startswith("hf://"):
+        return Path(model)
+    from ostinato._generation.folders import DEFAULT_FILES, GENAI, SETTINGS_FILES, read_json
+
+    if not (address := _ADDRESS.fullmatch(model.rstrip("/") + "/.")):
+        raise InvalidArgument(f"{model} names no repository. Write hf://owner/repository, or a path in one.")
+    repository, within = address["repository"], posixpath.normpath(address["file"])
+    is_file = within.endswith(".onnx")
+    folders = [posixpath.dirname(within), posixpath.dirname(posixpath.dirname(within))] if is_file else [within]
+    patterns = [
+        posixpath.normpath(posixpath.join(glob.escape(each), name)) for each in folders for name in SETTINGS_FILES
+    ]
+    revision = unquote(address["revision"] or "") or None
+    snapshot = _fetch("snapshot_download", repository, "the settings", allow_patterns=patterns, revision=revision)
+    pinned, named = f"hf://{repository}@{snapshot.name}/{within}", read_json(snapshot / within / GENAI)
+    if is_file:
+        return locate(pinned)
+    *earlier, last = [str(named.get("model", {}).get("decoder", {}).get("filename"))] if named else DEFAULT_FILES
+    for file in earlier:
+        with suppress(NoSuchFile):
+            return locate(f"{pinned}/{file}")
+    return locate(f"{pinned}/{last}")
+
+
 def _download_companions(path: Path, repository: str, within: str, commit: str) -> None:
     from ostinato._onnx.files import Folder, open_file
     from ostinato._onnx.reader import parse_model
@@ -49,12 +77,16 @@ def _download_companions(path: Path, repository: str, within: str, commit: str) 
 
 
 def _download(repository: str, file: str, revision: str | None) -> Path:
+    return _fetch("hf_hub_download", repository, file, file, revision=revision)
+
+
+def _fetch(function: str, repository: str, subject: str, *arguments: str, **keywords: object) -> Path:
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub
     except ImportError:
         raise Fail("an hf:// address needs the `hub` extra. Run `pip install huggingface_hub`.") from None
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        return Path(getattr(huggingface_hub, function)(repository, *arguments, **keywords))
     except Exception as error:
         # The client raises its own classes, its HTTP library's and Python's, and which ones changes with its version.
-        raise NoSuchFile(f"cannot download {file} from {repository}: {' '.join(str(error).split())}") from None
+        raise NoSuchFile(f"cannot download {subject} from {repository}: {' '.join(str(error).split())}") from None

@@ -11,11 +11,11 @@ from ostinato._api.providers import get_device
 
 
 class _StandIn(Distribution):
-    def __init__(self, name: str) -> None:
-        summary = "Ostinato, standing in for onnxruntime"
+    def __init__(self, name: str, version: str, package: str) -> None:
+        summary = f"Ostinato, standing in for {package}"
         self._files = {
-            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {get_version_string()}\nSummary: {summary}\n",
-            "top_level.txt": "onnxruntime\n",
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: {summary}\n",
+            "top_level.txt": f"{package}\n",
         }
 
     def read_text(self, filename: str) -> str | None:
@@ -27,4 +27,9 @@ class _StandIn(Distribution):
 
 def distributions(name: str) -> list[Distribution]:
     """Programs take onnxruntime-gpu as a sign that CUDA works, so it is there only if CUDA does."""
-    return [_StandIn(name)] if name == "onnxruntime" or get_device() == "GPU" else []
+    if name == "onnxruntime-genai":
+        from ostinato import genai
+
+        return [_StandIn(name, genai.__version__, "onnxruntime_genai")]
+    is_there = name == "onnxruntime" or get_device() == "GPU"
+    return [_StandIn(name, get_version_string(), "onnxruntime")] if is_there else []

@@ -16,7 +16,9 @@ from typing import Any
 
 NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 _CAPI = (NATIVE, "onnxruntime.capi._pybind_state", "onnxruntime.capi.onnxruntime_inference_collection")
+GENAI, GENAI_VARIABLE = "onnxruntime_genai", "OSTINATO_GENAI"
 _ALIASES = {
+    GENAI: "ostinato.genai",
     "onnxruntime": "ostinato",
     "onnxruntime.backend": "ostinato.backend",
     "onnxruntime.backend.backend": "ostinato.backend",
@@ -56,6 +58,8 @@ class _Alias:
 
 class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name == GENAI and not _stands_in_for_genai():
+            return None
         if (name not in _ALIASES and not name.startswith("onnxruntime.")) or not _has_ostinato():
             return None
         if name in _ALIASES:
@@ -74,10 +78,17 @@ class _Finder:
     def find_distributions(self, context: Any) -> Iterator[Any]:
         """Adds to the usual search alone. An installer that names a folder is told what is really there."""
         name = (context.name or "onnxruntime").lower().replace("_", "-")
-        if name in ("onnxruntime", "onnxruntime-gpu") and context.path is sys.path and _has_ostinato():
+        is_known = name in ("onnxruntime", "onnxruntime-gpu") or (
+            name == "onnxruntime-genai" and _stands_in_for_genai()
+        )
+        if is_known and context.path is sys.path and _has_ostinato():
             from ostinato._compat.distribution import distributions
 
             yield from distributions(name)
+
+
+def _stands_in_for_genai() -> bool:
+    return os.environ.get(GENAI_VARIABLE) == "1"
 
 
 def _has_ostinato() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -71,6 +72,10 @@ class Arena:
                 self._memories[slot] = self.loader.device.allocate(nbytes, self._slots[slot])
             self._capacities[slot] = nbytes
         return self._memories[slot]
+
+    def adopt(self, slot: int, memory: object) -> None:
+        """Gives a borrowable slot the caller's memory for good. The caller sees to it that each run fits."""
+        self._memories[slot], self._capacities[slot] = memory, sys.maxsize
 
     def memory(self, location: Location) -> object:
         if isinstance(location, str):

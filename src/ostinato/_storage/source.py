@@ -30,6 +30,12 @@ class Source(Protocol):
         """Raises if what was read cannot be trusted, because a file changed meanwhile."""
 
 
+class CachedSource(Source, Protocol):
+    @property
+    def identity(self) -> str | None:
+        """A key for all the contents, or None if the cache must not have them."""
+
+
 class ModelFiles:
     """A model and its external data, held open from the start, so that later Plans come from the same contents."""
 

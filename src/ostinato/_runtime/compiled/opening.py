@@ -22,7 +22,7 @@ from ostinato._storage.fingerprints import toolchain
 from ostinato._storage.initializers import Initializers
 from ostinato._storage.plan_cache import PlanCache
 from ostinato._storage.signature import signature_of
-from ostinato._storage.source import ModelFiles
+from ostinato._storage.source import CachedSource, ModelFiles
 
 
 class WrongHardware(InvalidGraph):
@@ -59,7 +59,7 @@ def open_compiled_model(
 
 
 def open_for_target(
-    files: ModelFiles,
+    files: CachedSource,
     target: Target,
     cache: Cache,
     optimizes: bool = True,

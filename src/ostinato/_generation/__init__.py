@@ -1,0 +1,1 @@
+"""Text generation behind onnxruntime-genai's interface: tokenising, search, and the loop on the device."""

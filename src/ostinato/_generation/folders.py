@@ -1,0 +1,90 @@
+"""Reads a model's folder. Optimum's settings are translated into onnxruntime-genai's, so the rest knows one form."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ostinato._generation.errors import InvalidArgument, NoSuchFile, Unsupported
+
+GENAI, TRANSFORMERS = "genai_config.json", "config.json"
+DEFAULT_FILES = ("model.onnx", "onnx/model.onnx")
+SETTINGS_FILES = (
+    *(GENAI, TRANSFORMERS, "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"),
+)
+
+_SEARCH = "do_sample", "no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p"
+_CONVOLUTIONS = {"past_conv_names": "past_conv.%d"}, {"present_conv_names": "present_conv.%d"}
+
+
+def read_folder(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+    """The folder and its settings. The path may also name an .onnx file that lies in the folder, or one level down."""
+    path = Path(path).absolute()
+    if not path.exists():
+        raise NoSuchFile(f"there is no folder {path}.")
+    folders = [path] if path.is_dir() else path.parents[:2]
+    folder = next((each for each in folders if (each / GENAI).is_file() or (each / TRANSFORMERS).is_file()), None)
+    if folder is None:
+        raise NoSuchFile(
+            f"{folders[0]} has neither {GENAI} nor {TRANSFORMERS}. Give a folder that onnxruntime-genai's builder or "
+            "Optimum has written."
+        )
+    settings = read_json(folder / GENAI) if (folder / GENAI).is_file() else _translated(folder)
+    return folder, settings if path == folder else merged(settings, {"model": {"decoder": {"filename": str(path)}}})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is missing is empty."""
+    return parse_object(path.read_bytes(), str(path)) if path.is_file() else {}
+
+
+def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
+    if not isinstance(parsed := parse_json(text, subject), dict):
+        raise InvalidArgument(f"{subject} must hold a JSON object.")
+    return parsed
+
+
+def parse_json(text: str | bytes, subject: str) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{subject} is not JSON: {error}.") from None
+
+
+def merged(settings: Any, changes: Any) -> Any:
+    if not (isinstance(settings, dict) and isinstance(changes, dict)):
+        return changes
+    return settings | {key: merged(settings.get(key), value) for key, value in changes.items()}
+
+
+def _translated(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / TRANSFORMERS)
+    if config.get("is_encoder_decoder"):
+        raise Unsupported(f"{folder} holds an encoder and a decoder. ostinato.genai runs decoders of text alone.")
+    sources = config, config.get("text_config"), read_json(folder / "generation_config.json")
+    config = {
+        key: value for each in sources if isinstance(each, dict) for key, value in each.items() if value is not None
+    }
+
+    def first(*names: str) -> Any:
+        return next((config[name] for name in names if name in config), None)
+
+    heads, width = first("num_attention_heads", "n_head"), first("hidden_size", "n_embd")
+    file = next((name for name in DEFAULT_FILES if (folder / name).is_file()), DEFAULT_FILES[0])
+    decoder = {"filename": file, "inputs": _CONVOLUTIONS[0], "outputs": _CONVOLUTIONS[1]}
+    shared = width // heads if type(width) is type(heads) is int and heads else 0
+    sizes = {
+        "num_key_value_heads": first("num_key_value_heads") or heads or 0,
+        "head_size": first("head_dim") or shared,
+    }
+    model = {
+        name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id", "vocab_size") if name in config
+    }
+    model |= {
+        "type": first("model_type") or "",
+        "context_length": first("max_position_embeddings", "n_positions", "n_ctx"),
+    }
+    return {"model": model | {"decoder": decoder | sizes}, "search": {n: config[n] for n in _SEARCH if n in config}}

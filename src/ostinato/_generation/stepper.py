@@ -1,0 +1,173 @@
+"""Queues runs of a model over tensors that stay on the device, with as little of the host's time as it can."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ostinato import _profiler
+from ostinato._api.running import start_run
+from ostinato._devices.device import Queue
+from ostinato._dtypes import Array
+from ostinato._generation.errors import InvalidArgument
+from ostinato._ir.instructions import Check
+from ostinato._plan.plan import DeviceOperand, Program
+from ostinato._runtime.aliasing import AliasedTensors, Aliases
+from ostinato._runtime.arena import Arena
+from ostinato._runtime.binder import bind
+from ostinato._runtime.bound import BoundSegment
+from ostinato._runtime.interpreter import Interpreter, Trace
+from ostinato._runtime.recompilation import further_starts
+from ostinato._runtime.records import Records
+from ostinato._runtime.runtime import Runtime
+from ostinato._runtime.shape_matcher import Shapes
+from ostinato._runtime.tensor import DeviceTensor
+
+MAX_RECORDS = 64
+
+
+class Call(NamedTuple):
+    """A run that is ready to queue. Without an arena, its Plan needs the host, and it takes the general path."""
+
+    stepper: Stepper
+    shapes: Shapes
+    trace: Trace
+    arena: Arena | None
+
+
+class Stepper:
+    """A model with a tensor for each input and output. `updated` names the output that overwrites an input.
+
+    An input that has no tensor has no elements.
+    """
+
+    def __init__(
+        self, runtime: Runtime, lane: Lane, tensors: Mapping[str, DeviceTensor], updated: Mapping[str, str]
+    ) -> None:
+        self.runtime, self._queue = runtime, lane.queue
+        self._tensors = {name: tensor for name, tensor in tensors.items() if name not in updated}
+        shared = {name: tensors[name] for name in sorted(updated)}
+        outputs = tuple(updated[name] for name in shared)
+        self._aliased = AliasedTensors(shared, outputs, Aliases(shared, updated)) if updated else None
+        self.records = Records(MAX_RECORDS, runtime.compiled_model.log)
+        self._arenas: dict[Interpreter, Arena | None] = {}
+
+    def call(self, shapes: Shapes) -> Call:
+        """Compiles a Plan if none takes these shapes."""
+        failed: dict[Interpreter, Trace] = {}
+        starts = iter(self.runtime.starts(shapes, self._aliased))
+        further = further_starts(self.runtime, shapes, self._aliased, failed, frozenset())
+        while True:
+            start = next(starts, None) or next(further)
+            interpreter = start.interpreter
+            # No length comes twice, so the trace is not worth remembering.
+            trace = interpreter.after(start.origin, self.runtime.run_numbers(0) * interpreter.is_random, sys.maxsize)
+            if not isinstance(trace.exit, Check):
+                break
+            if trace.exit.kind == "requirement":
+                raise InvalidArgument(trace.exit.explain(trace.values))
+            failed[interpreter] = trace
+        if interpreter not in self._arenas:
+            self._arenas[interpreter] = self._new_arena(interpreter)
+        for name, tensor in self._tensors.items():
+            if name in trace.shapes and not tensor.can_hold(trace.shapes[name]):
+                raise InvalidArgument(
+                    f"the model gives {name} the shape {list(trace.shapes[name])}, where its settings call for "
+                    f"{list(tensor.shape)} or fewer positions. See that vocab_size is the model's."
+                )
+        is_straight = trace.exit is None and not interpreter.is_random and not _profiler.is_on
+        return Call(self, shapes, trace, self._arenas[interpreter] if is_straight else None)
+
+    def load(self, calls: Iterable[Call]) -> None:
+        """Builds the kernels of all these in one batch, and chooses their variants."""
+        bindings = {sized.binding for call in calls for sized in call.trace.segments}
+        programs: dict[str, Program] = {c.program.key: c.program for each in bindings for c in each.choices}
+        self.runtime.loader.kernels(list(programs.values()))
+
+    def run_and_wait(self, shapes: Shapes) -> None:
+        """As a session would, on a queue of the runtime's."""
+        aliased, inputs = self._aliased, self._tensors.keys() & shapes.keys()
+        updated = aliased.tensors if aliased else {}
+        for name, tensor in updated.items():
+            tensor.shape = shapes[name] or ()
+        feeds: dict[str, Any] = {name: replace(self._tensors[name], shape=shapes[name] or ()) for name in inputs}
+        feeds |= {name: np.empty(shapes[name] or (), np.int32) for name in shapes.keys() - inputs - updated.keys()}
+        outputs = {name: replace(tensor) for name, tensor in self._tensors.items() if name not in inputs}
+        start_run(self.runtime, True, None, None, None, feeds, list(outputs), list(outputs.values()), aliased)
+
+    def _new_arena(self, interpreter: Interpreter) -> Arena | None:
+        """None unless the tensors can stand in for their slots."""
+        plan, borrowable = interpreter.plan, interpreter.borrowable
+        usable = borrowable.inputs.union(*(slots.values() for slots in borrowable.outputs.values()))
+        arena = Arena(interpreter, self.runtime.loader, self.records, self._queue)
+        arena.waits, arena.aliases = False, self._aliased.aliases if self._aliased else None
+        for name, tensor in self._tensors.items():
+            operand = plan.inputs.get(name) or plan.outputs.get(name)
+            if not (
+                isinstance(operand, DeviceOperand) and isinstance(slot := operand.location, int) and slot in usable
+            ):
+                return None
+            arena.adopt(slot, tensor.memory)
+        return arena
+
+
+class Lane:
+    """One queue, on which the calls of several models keep their order. Only `wait` waits for the device."""
+
+    def __init__(self, queue: Queue[Any, Any, Any]) -> None:
+        self.queue = queue
+        self._arenas: set[Arena] = set()
+        self._copied: list[object] = []
+
+    def write(self, tensor: DeviceTensor, array: Array) -> None:
+        """To the tensor's start. The array must not change before `wait`."""
+        if array.size:
+            self._copied.append((tensor, array))
+            self.queue.write(tensor.memory, array)
+
+    def read(self, tensor: DeviceTensor, array: Array) -> Array:
+        """From the tensor's start. The array is full after `wait`, before which nothing may write the tensor."""
+        self._copied.append((tensor, array))
+        self.queue.read(tensor.memory, array)
+        return array
+
+    def run(self, call: Call, following: Call | None = None) -> None:
+        """A `following` call joins the first one's record. It must be one that cannot meet a fault."""
+        if (arena := call.arena) is None:
+            self.wait()
+            call.stepper.run_and_wait(call.shapes)
+        else:
+            self._arenas.add(arena)
+            for sized in call.trace.segments:
+                bound = bind(arena, sized)
+                arena.set_sizes(bound.control, sized)
+                is_last = sized is call.trace.segments[-1]
+                if is_last and following and following.arena and len(following.trace.segments) == 1:
+                    tail = bind(following.arena, tail_sized := following.trace.segments[0])
+                    arena.set_sizes(tail.control, tail_sized)
+                    bound = arena.bound.get((bound, tail)) or arena.bound.remember((bound, tail), _joined(bound, tail))
+                    following = None
+                arena.launch(bound, 0)
+        if following:
+            self.run(following)
+
+    def wait(self) -> None:
+        """Raises if a kernel has met a fault."""
+        if self._copied and not any(arena.in_flight for arena in self._arenas):
+            self.queue.finish()
+        while self._arenas:
+            self._arenas.pop().synchronize()
+        self._copied.clear()
+
+
+def _joined(first: BoundSegment, second: BoundSegment) -> BoundSegment:
+    count = len(first.work.launches)
+    launches = [
+        replace(each, sizes=second.work.sizes, after=tuple(count + i for i in each.after) or tuple(range(count)))
+        for each in second.work.launches
+    ]
+    return replace(first, work=replace(first.work, launches=[*first.work.launches, *launches]))

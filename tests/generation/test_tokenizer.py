@@ -1,0 +1,70 @@
+import json
+import sys
+
+import pytest
+
+import ostinato.genai as og
+from tests.generation.models import END, PAD, WORDS, write
+
+HELLO = json.dumps([{"role": "user", "content": "hé"}])
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return og.Tokenizer(write(tmp_path))
+
+
+def test_special_tokens_are_neither_added_nor_shown_unless_asked(tokenizer):
+    tokens = tokenizer.encode("a</s>")
+    assert (tokens.dtype, tokens.tolist(), tokenizer.decode(tokens)) == ("int32", [WORDS.index("a"), END], "a")
+    tokenizer.update_options(add_special_tokens="true", skip_special_tokens="false")
+    assert tokenizer.decode(tokenizer.encode("a</s>")) == "<s>a</s>"
+    assert (tokenizer.bos_token_id, tokenizer.to_token_id("</s>"), tokenizer.to_token_id("ab")) == (4, END, -1)
+
+
+def test_a_batch_is_padded_at_the_end(tokenizer):
+    batch = tokenizer.encode_batch(["a", "a b"])
+    assert batch.shape() == [2, 3] and batch.as_numpy()[0, 1:].tolist() == [PAD, PAD]
+    assert tokenizer.decode_batch(batch) == ["a", "a b"]
+
+
+def test_a_stream_holds_back_half_a_character(tokenizer):
+    stream = tokenizer.create_stream()
+    assert [stream.decode(token) for token in tokenizer.encode("hé</s> a")] == ["h", "", "é", "", " ", "a"]
+
+
+def test_templates_come_from_the_folder_or_the_caller(tokenizer, tmp_path):
+    assert tokenizer.apply_chat_template(HELLO) == "<u>hé</s><a>"
+    assert tokenizer.apply_chat_template(HELLO, add_generation_prompt=False) == "<u>hé</s>"
+    (tmp_path / "chat_template.jinja").write_text("  {% generation %}\n{{ eos_token }}{% endgeneration %}")
+    assert tokenizer.apply_chat_template(HELLO) == "</s>"
+    tools = '[{"z": "<é>", "a": 1}]'
+    assert tokenizer.apply_chat_template(HELLO, template_str="{{ tools | tojson }}", tools=tools) == tools
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "Expected an expression"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, message, tokenizer):
+    with pytest.raises(RuntimeError, match=f"the chat template failed: .*{message}"):
+        tokenizer.apply_chat_template(HELLO, template_str=template)
+
+
+def test_what_is_missing_is_named(tmp_path, monkeypatch):
+    (write(tmp_path) / "tokenizer_config.json").unlink()
+    with pytest.raises(RuntimeError, match="no chat template"):
+        og.Tokenizer(tmp_path).apply_chat_template(HELLO)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(RuntimeError, match=r"tokenizer\.json cannot be read"):
+        og.Tokenizer(tmp_path)
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(RuntimeError, match="`genai` extra"):
+        og.Tokenizer(tmp_path)
