@@ -1,5 +1,7 @@
 """Requirements refuse an input, and guards get it another Plan."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,27 @@ def test_a_failed_requirement_names_its_node_and_compiles_nothing():
     with pytest.raises(ostinato.InvalidArgument, match=r"'sum'.* 4 and 5 do not broadcast"):
         ours.run(None, feed((3, 4), (3, 5)))
     assert ours.stats()["compiles"] == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shapes", "message"),
+    [
+        ("z = Add(x, y)", [(4, 4), (4, 5)], "4 is axis 1 of 'x', and 5 is axis 1 of 'y'"),
+        ("z = Add(w, y)", [(1, 1), (2, 5)], "3 is axis 0 of 'w', and 5 is axis 1 of 'y'"),
+        (
+            "t = Transpose(y) z = Mul(x, t)",
+            [(2, 4), (5, 2)],
+            "5 is axis 1 of 't' (from y.shape[0])",
+        ),
+        ("c = Concat<axis = 1>(x, y) z = Sub(c, w)", [(1, 2), (1, 2)], "'c' (from x.shape[1] and y.shape[1]), and 3"),
+        ("z = Gemm(x, y, w)", [(2, 4), (4, 5)], "3 is axis 0 of 'w', and 5 is axis 1 of 'y'"),
+        ("s = Shape(y) z = Expand(x, s)", [(2, 4), (2, 5)], "4 is axis 1 of 'x', and 5 is from y.shape[1]"),
+    ],
+)
+def test_sizes_that_do_not_broadcast_are_traced_to_their_inputs(nodes, shapes, message):
+    ours = session(build(f"g (float[A, B] x, float[C, D] y) => (float[E, F] z) {{ {nodes} }}", w=normal(3)))
+    with pytest.raises(ostinato.InvalidArgument, match=f"do not broadcast: .*{re.escape(message)}"):
+        ours.run(None, feed(*shapes))
 
 
 def test_a_table_of_positions_limits_the_length():

@@ -33,7 +33,7 @@ from ostinato._ir.scalar import (
     within,
 )
 from ostinato._lazy import cached_property
-from ostinato._symbolic.constraints import broadcast_size, decide_same, may_differ, require, require_same
+from ostinato._symbolic.constraints import broadcast_size, clash, decide_same, may_differ, require
 from ostinato._symbolic.dim import Dim, Shape, maximum, minimum, product, same, terms
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols
 from ostinato._symbolic.term import Interned, Term, find, transform, walk
@@ -159,12 +159,12 @@ class Tensor(Value, Arithmetic):
         own = []
         for i, size, target in zip(index[::-1], self.shape[::-1], shape[::-1]):
             if size != 1 and may_differ(size, target):
-                require(maximum(same(size, target), same(size, 1)), "size ", size, " does not broadcast to ", target)
+                require(maximum(same(size, target), same(size, 1)), *clash(size, target))
                 own.append(minimum(i, size - 1))
                 continue
             follows = size != 1 and decide_same(size, target, usually=True)
             if not follows:
-                require_same(size, 1, "a size that is broadcast and 1")
+                require(same(size, 1), *clash(size, target))
             own.append(i if follows else 0)
         return self[own[::-1]]
 

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
+from ostinato._symbolic.clashes import origins_of
 from ostinato._symbolic.dim import (
     MAX_SIZE,
     Dim,
@@ -30,7 +31,7 @@ from ostinato._symbolic.dim import (
     same,
     terms,
 )
-from ostinato._symbolic.index import symbols
+from ostinato._symbolic.index import Shape, symbols
 from ostinato._symbolic.term import find, transform, walk
 
 Value = TypeVar("Value")
@@ -139,25 +140,27 @@ class Constraints:
     readbacks: dict[tuple[object, int], Symbol] = field(default_factory=dict)
     prefix: str = ""
     subject: str = ""
+    # The shapes of the subject's inputs, by name.
+    operands: Mapping[str, Shape] = field(default_factory=dict)
     enclosing: Constraints | None = None
     in_loop: bool = False
     _noted: set[Dim] = field(default_factory=set)
     _limits: dict[Dim, int] = field(default_factory=dict)
     _symbols_made: int = 0
 
-    def enter(self, subject: str) -> None:
+    def enter(self, subject: str, operands: Mapping[str, Shape] | None = None) -> None:
         """Names the node that is lowered next."""
-        self.subject, self._symbols_made = self.prefix + subject, 0
+        self.subject, self.operands, self._symbols_made = self.prefix + subject, operands or {}, 0
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """A scope for lowering other nodes in the middle of the current one."""
-        before = self.prefix, self.subject, self._symbols_made
+        before = self.prefix, self.subject, self.operands, self._symbols_made
         self.prefix = f"{self.subject}, "
         try:
             yield
         finally:
-            self.prefix, self.subject, self._symbols_made = before
+            self.prefix, self.subject, self.operands, self._symbols_made = before
 
     def nested(self, counter: Symbol | None = None) -> Constraints:
         """The constraints of a graph that this node runs: a branch, or the body of the loop that has the counter."""
@@ -307,6 +310,15 @@ def may_differ(a: Dim, b: Dim) -> bool:
     return is_unsettled(same(a, b))
 
 
+def clash(a: Dim, b: Dim) -> Message:
+    """Says that two sizes do not broadcast, and which inputs of the node and of the model they belong to."""
+    constraints = current()
+    origins = origins_of((a, b), constraints.operands, constraints.facts.ranges)
+    clauses = [(size, f" is {origin}") for size, origin in zip((a, b), origins) if origin]
+    named = (part for joint, clause in zip((": ", ", and "), clauses) for part in (joint, *clause))
+    return "sizes ", a, " and ", b, " do not broadcast", *named
+
+
 def broadcast_size(a: Dim, b: Dim) -> Dim:
     """The size that two sizes broadcast to. Symbolic sizes are assumed equal, unless the example shows otherwise."""
     if a == b or b == 1:
@@ -314,7 +326,7 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if not current().is_known(same(a, b)):
-        require(maximum(same(a, b), same(a, 1), same(b, 1)), "sizes ", a, " and ", b, " do not broadcast")
+        require(maximum(same(a, b), same(a, 1), same(b, 1)), *clash(a, b))
     if may_differ(a, b):
         fixed = [size for size in (a, b) if never(same(size, 1))]
         # The greater of the two, unless one is 0.

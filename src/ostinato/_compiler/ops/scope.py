@@ -94,9 +94,9 @@ class Scope:
 
     def _lower_node(self, node: model.Node) -> None:
         constraints = self.constraints
-        constraints.enter(str(node))
-        conditions, sources = len(constraints.conditions), len(constraints.sources)
         inputs = [self.look_up(name) if name else None for name in node.inputs]
+        constraints.enter(str(node), {name: x.shape for name, x in zip(node.inputs, inputs) if isinstance(x, Tensor)})
+        conditions, sources = len(constraints.conditions), len(constraints.sources)
         while inputs and inputs[-1] is None:
             inputs.pop()
         present = [value for value in inputs if value is not None]
