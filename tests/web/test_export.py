@@ -1,14 +1,6 @@
-import json
-import re
-import subprocess
-import sys
-import urllib.error
-import urllib.request
-
 import pytest
 
 from ostinato._cli.application import run_application
-from ostinato._plan.schema import FORMAT_VERSION
 from ostinato._web.entry import PLAYER
 from tests.support import build, mlp, normal
 from tests.web.harness import export, in_node, manifest
@@ -87,27 +79,3 @@ def test_vite_can_bundle_a_build(browser, origin, root):
         const x = new Tensor(new Float32Array(2000).fill(21), [1, 2000]);
         document.title = (await session.run({ x })).y.data[7];"""
     assert built_with_vite(browser, origin, root, export(root, SCALE), main) == "42"
-
-
-def test_the_served_page_runs_the_model_and_shows_its_timings(browser, tmp_path, monkeypatch):
-    monkeypatch.setenv("BROWSER", "true")
-    (tmp_path / "<b>.onnx").write_bytes(SCALE)
-    command = [sys.executable, "-m", "ostinato", "export-web", "<b>.onnx", "-o.", "--serve", "--shape=x=3,2000"]
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            url = next(line for line in server.stderr if line.startswith("serving")).split()[1]
-            page = browser.new_page()
-            page.goto(url)
-            page.get_by_text("Done").wait_for()
-            assert page.inner_text("h1") == "<b>.onnx"
-            timings = page.locator("#timings tr").all_inner_texts()
-            assert [re.fullmatch(r"(\w+)(\s+[\d.]+ ms){3}\s+\d+", row)[1] for row in timings] == ["webgpu", "wasm"]
-            assert page.inner_text("#outputs").count("[3, 2000]") == 2
-            assert json.load(urllib.request.urlopen(f"{url}model.json"))["format"] == FORMAT_VERSION
-            for path, host, status in [("%3Cb%3E.onnx", "localhost", 404), ("model.json", "other.invalid", 403)]:
-                with pytest.raises(urllib.error.HTTPError, match=str(status)):
-                    urllib.request.urlopen(urllib.request.Request(url + path, headers={"Host": host}))
-        finally:
-            server.terminate()

@@ -15,11 +15,9 @@ import typer
 
 from ostinato._cli import options, terminal
 from ostinato._cli.compile import Inputs, Shapes, examples_of
-from ostinato._cli.feeds import make_feed
 from ostinato._cli.hub import locate
 from ostinato._cli.progress import showing_progress
 from ostinato._errors import InvalidArgument
-from ostinato._storage.signature import signature_of
 
 
 class WebTarget(StrEnum):
@@ -91,11 +89,9 @@ def _describe(manifest: dict[str, Any], output: Path) -> None:
 
 
 def _serve(folder: Path, manifest: dict[str, Any], model: Path, feeds: Sequence[dict[str, Any]], port: int) -> None:
-    from ostinato._onnx.reader import read_model
     from ostinato._web.serving import Preview
 
-    feed = feeds[0] if feeds else make_feed(signature_of(read_model(model)), ())
-    with Preview(folder, manifest, model, feed, port) as server, contextlib.suppress(KeyboardInterrupt):
+    with Preview(folder, manifest, model, feeds, port) as server, contextlib.suppress(KeyboardInterrupt):
         terminal.note(f"{server.url} (Ctrl+C stops it)", "serving", "green")
         # A browser in the terminal returns only when it is closed.
         threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()

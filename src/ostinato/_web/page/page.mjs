@@ -1,95 +1,114 @@
-// The page of `ostinato export-web --serve`: runs the model on each provider, and shows its timings.
+// The page of `ostinato export-web --serve`: has a worker run the model on each provider, and shows its timings.
 
-/** @import * as Player from "../player/ostinato.mjs" */
+import { copyOf, element, fillIn } from "./dom.mjs";
+import { feedText, makeFields } from "./form.mjs";
 
-const MOST_RUNS = 100;
-const MILLISECONDS_OF_RUNS = 2000;
-const VALUES_SHOWN = 4;
-const STAGES = {
-  model: "Downloading the model",
-  weights: "Loading the weights",
-  compiler: "Starting the compiler",
-  compile: "Compiling",
-};
-/** By the end of a type's name. @type {Record<string, any>} */
-const ELEMENTS = {
-  float32: Float32Array,
-  float64: Float64Array,
-  float16: Uint16Array,
-  uint16: Uint16Array,
-  uint32: Uint32Array,
-  uint64: BigUint64Array,
-  uint8: Uint8Array,
-  int8: Int8Array,
-  int16: Int16Array,
-  int32: Int32Array,
-  int64: BigInt64Array,
-};
+/** @import { Demo, Outcome, Recipe, Report } from "./demo.mjs" */
 
+/** @type {Demo} */
 const demo = await (await fetch("./demo.json")).json();
-/** @type {typeof Player} */
-const { InferenceSession, Tensor } = await import(`./${demo.entry}`);
+const fields = makeFields(demo);
+/** It keeps its sessions from one trial to the next. @type {Worker | null} */
+let worker = null;
+/** Ends the measurement that is under way. @type {(() => void) | null} */
+let stop = null;
 
-/** @param {string} id @returns {any} */
-function element(id) {
-  return document.getElementById(id);
+/** @param {string} text */
+function showStatus(text, hasFailed = false) {
+  element("status").textContent = text;
+  element("status").classList.toggle("failed", hasFailed);
+  element("progress").classList.toggle("idle", !stop);
+  element("run").textContent = stop ? "Stop" : "Run";
+  element("run").formNoValidate = Boolean(stop);
 }
 
-/** @param {string} table @param {unknown[]} cells */
-function addRow(table, cells) {
-  const row = element(table).insertRow();
-  for (const cell of cells) row.insertCell().textContent = cell;
-  return row;
+/** Null if it was stopped. @param {string} provider @param {Recipe[]} feed @returns {Promise<Outcome | null>} */
+function measure(provider, feed) {
+  return new Promise((resolve) => {
+    worker ??= new Worker("./worker.mjs", { type: "module" });
+    const abandon = (/** @type {Outcome | null} */ outcome) => {
+      worker?.terminate();
+      worker = null;
+      resolve(outcome);
+    };
+    stop = () => abandon(null);
+    showStatus(`${provider}: starting`);
+    worker.onerror = ({ message }) => abandon({ failure: message ?? "the server does not answer.", isInput: false });
+    worker.onmessage = (/** @type {MessageEvent<Report>} */ { data }) => {
+      if (!("status" in data)) return resolve(data);
+      showStatus(`${provider}: ${data.status}`);
+      if (data.fraction === undefined) element("progress").removeAttribute("value");
+      else element("progress").value = data.fraction;
+    };
+    const { entry, model, externalData } = demo;
+    worker.postMessage({ entry, model, externalData, provider, feed });
+  });
 }
 
-/** @param {{type: Player.Tensor.Type, dims: number[], data: string | string[]}} sent */
-function tensorOf({ type, dims, data }) {
-  if (Array.isArray(data)) return new Tensor(type, data, dims);
-  const Elements = Object.entries(ELEMENTS).find(([name]) => type.endsWith(name))?.[1] ?? Uint8Array;
-  return new Tensor(type, new Elements(Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0)).buffer), dims);
+/** @param {number} time */
+function milliseconds(time) {
+  return `${time.toLocaleString("en", time < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 })} ms`;
 }
 
-/** @template T @param {() => Promise<T>} action @returns {Promise<[T, number]>} */
-async function timed(action) {
-  const start = performance.now();
-  return [await action(), performance.now() - start];
+/** @param {string} provider @param {Outcome} outcome */
+function cardOf(provider, outcome) {
+  const card = copyOf("card");
+  fillIn(card, { ".provider": provider });
+  if ("unavailable" in outcome) fillIn(card, { ".headline": "Not available", ".detail": outcome.unavailable });
+  else if ("failure" in outcome) {
+    card.classList.add("failed");
+    const advice = outcome.isInput
+      ? "Change the shapes or values above, and run again. To feed real data, serve the model with --inputs FILE."
+      : "Run tries again. If the server has stopped, start it and open the address that it prints.";
+    fillIn(card, { ".headline": `Failed: ${outcome.failure}`, ".detail": advice });
+  } else {
+    const { device, loading, first, median, runs, outputs } = outcome.measured;
+    const details = [`median of ${runs} run${runs === 1 ? "" : "s"}`, `first run ${milliseconds(first)}`];
+    if (loading !== undefined) details.push(`loading ${milliseconds(loading)}`);
+    card.classList.add("measured");
+    fillIn(card, { ".device": device, ".headline": milliseconds(median), ".detail": details.join(" · ") });
+    fillIn(card, { summary: `Outputs (${outputs.length})` });
+    Object.assign(card.querySelector("details"), { hidden: false, open: outputs.length <= 3 });
+    const item = (/** @type {string} */ tag, /** @type {string} */ textContent) =>
+      Object.assign(document.createElement(tag), { textContent });
+    for (const { name, type, values } of outputs)
+      card.querySelector("dl").append(item("dt", `${name}: ${type}`), item("dd", values));
+  }
+  return card;
 }
 
-/** @param {Player.OnnxValue} value */
-function describe(value) {
-  if (!(value instanceof Tensor)) return [Array.isArray(value) ? "sequence" : value ? "map" : "none", "", ""];
-  const first = [...value.data.slice(0, VALUES_SHOWN)];
-  const shown = first.map((each) => (typeof each === "number" ? Number(each.toPrecision(4)) : each));
-  return [value.type, `[${value.dims.join(", ")}]`, shown.join(", ") + (value.size > VALUES_SHOWN ? ", …" : "")];
-}
-
-/** @param {string} provider */
-async function measure(provider) {
-  const onProgress = (/** @type {Player.InferenceSession.Progress} */ { stage, loaded, total }) => {
-    element("status").textContent = `${STAGES[stage]} for ${provider}`;
-    element("progress").value = total ? loaded / total : 0;
-  };
-  const options = { executionProviders: [provider], externalData: demo.externalData, onProgress };
-  const [session, loading] = await timed(() => InferenceSession.create(demo.model, options));
-  element("status").textContent = `Running on ${provider}`;
-  const feed = Object.fromEntries(demo.feed.map((/** @type {any} */ [name, sent]) => [name, tensorOf(sent)]));
-  const [outputs, first] = await timed(() => session.run(feed));
-  const times = [];
-  const end = performance.now() + MILLISECONDS_OF_RUNS;
-  do times.push((await timed(() => session.run(feed)))[1]);
-  while (times.length < MOST_RUNS && performance.now() < end);
-  const median = times.sort((a, b) => a - b)[times.length >> 1];
-  const name = session.provider === provider ? provider : `${session.provider}, since ${session.declined[provider]}`;
-  addRow("timings", [name, ...[loading, first, median].map((time) => `${time.toFixed(1)} ms`), times.length]);
-  for (const [output, value] of Object.entries(outputs)) addRow("outputs", [provider, output, ...describe(value)]);
-  await session.release();
+/** Measures each feed on each provider. The newest results go on top. @param {Recipe[][]} feeds */
+async function runTrials(feeds) {
+  const [older, outcomes] = [element("trials").firstChild, /** @type {(Outcome | null)[]} */ ([])];
+  // WebAssembly goes first, since WebGPU may take long over its shaders.
+  const providers = demo.providers.toSorted();
+  for (const feed of feeds) {
+    const trial = copyOf("trial");
+    fillIn(trial, { h3: feedText(feed) });
+    for (const provider of providers) {
+      const outcome = outcomes.includes(null) ? null : await measure(provider, feed);
+      outcomes.push(outcome);
+      if (!outcome) break;
+      trial.querySelector(".cards").append(cardOf(provider, outcome));
+      if (!trial.isConnected) element("trials").insertBefore(trial, older);
+      element("results").hidden = false;
+    }
+  }
+  stop = null;
+  const count = (/** @type {string} */ kind) => outcomes.filter((outcome) => outcome && kind in outcome).length;
+  const [failed, measured] = [count("failure"), count("measured")];
+  if (outcomes.includes(null)) showStatus("Stopped");
+  else if (failed) showStatus(`${measured ? `${failed} of ${failed + measured} failed` : "Failed"}: see below`, true);
+  else showStatus(measured ? "Done" : "This browser has none of the build's providers", !measured);
 }
 
 document.title = element("title").textContent = demo.title;
-for (const provider of demo.providers) {
-  await measure(provider).catch((error) => {
-    addRow("timings", [provider, error.message]).cells[1].colSpan = 4;
-  });
-}
-element("status").textContent = "Done";
-element("progress").hidden = true;
+element("form").onsubmit = (/** @type {SubmitEvent} */ event) => {
+  event.preventDefault();
+  if (stop) stop();
+  else runTrials([fields.map(({ recipe }) => recipe)]);
+};
+if (demo.problem) {
+  showStatus(`Give the inputs' shapes, and press Run. None could be made up: ${demo.problem}.`);
+  (fields.find(({ shape }) => !shape.value) ?? fields[0]).shape.focus();
+} else runTrials(demo.examples);
