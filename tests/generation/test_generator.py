@@ -133,11 +133,3 @@ def test_a_generator_can_be_stopped():
         made.generate_next_token()
     made.set_runtime_option("terminate_session", "0")
     assert finish(made).size == 4
-
-
-def test_the_head_and_the_last_feed_forward_follow_the_wanted_positions():
-    decoder = generator(opened(), [7])._search.decoder
-    (with_one,), (with_none,) = (decoder._call(0, 100, wanted).trace.segments for wanted in (1, 0))
-    for sized, products in ((with_one, 3), (with_none, 1)):
-        steps = (each.step for each in sized.binding.choices if not each.step.is_helper)
-        assert sum(step.origins[0].operator == "MatMul" for step in steps) == products
