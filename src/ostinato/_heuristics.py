@@ -24,6 +24,9 @@ EINSUM_TOLERANCE = 4
 EINSUM_SLACK = 1 << 26
 # In taps of a window: one more pass over a tensor.
 PASS_COST = 6
+# A mixture of experts sorts its tokens into this many groups for each expert, and one more for what is left over. Fewer
+# would leave more rows empty, and more would read an expert's weights more often.
+GROUPS_PER_EXPERT = 4
 
 # Matching attention
 

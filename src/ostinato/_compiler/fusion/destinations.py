@@ -81,7 +81,9 @@ class Destinations:
             case Scatter(base=base):
                 loads_base = any(load.tensor is base for load in find(value.fields, Load))
                 is_there = place.stretch(base.shape, 0, 0).is_at(self._arguments.get(base))
-                return is_there and self._uses[base] == 1 and not loads_base
+                # A scatter among its operands is stored before it begins, and so may read the base too.
+                earlier = sum(isinstance(each, Scatter) and base in each.operands for each in value.operands)
+                return is_there and self._uses[base] == 1 + earlier and not loads_base
             case Result(call=Branch() as call):
                 there = (argument for argument, own in self._arguments.items() if _shares(own, place))
                 return all(self._uses[argument] == (argument in call.operands) for argument in there)

@@ -1,32 +1,34 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 import ostinato
-from tests.compiler.ops.nodes import Weight, node
+from tests.compiler.ops.nodes import Weight, integers, node
 from tests.support import assert_close, normal, reference, session
 
 TURNS = np.arange(32)[:, None] * 0.7 ** np.arange(8)
 ROTATION = Weight(np.cos(TURNS, dtype="f")), Weight(np.sin(TURNS, dtype="f"))
 
 
-def step(new, rows, lengths, *extras, total=None, packed=True, **attributes):
+def step(new, rows, lengths, *extras, total=None, packed=True, caches=None, **attributes):
     """`new` tokens, a cache of `rows` rows, and how many tokens each of the batch then has."""
     batch = len(lengths)
     fresh = [normal(batch, new, 128), None, None] if packed else np.split(normal(batch, new, 128), [64, 96], axis=2)
     counts = np.int32(lengths) - 1, np.int32(total or max(lengths))
-    inputs = *fresh, *normal(2, batch, 2, rows, 16), *counts, *ROTATION, *extras
+    caches = normal(2, batch, 2, rows, 16) if caches is None else caches
+    inputs = *fresh, *caches, *counts, *ROTATION, *extras
     heads = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1}
     return node("com.microsoft.GroupQueryAttention", *inputs, outputs=3, **heads, **attributes)
 
 
-def agree_on_tokens(ours, model, feed):
+def agree_on_tokens(ours, model, feed, held=int):
     """What lies past a row's own tokens is unspecified."""
     got, expected = ours.run(None, feed), reference(model).run(None, feed)
     assert [each.shape for each in got] == [each.shape for each in expected]
     for row, count in enumerate(feed["x5"] + 1):
-        assert_close(
-            *([y[row, :count], keys[row, :, :count], values[row, :, :count]] for y, keys, values in (got, expected))
-        )
+        rows = held(count)
+        assert_close(*([y[row, :count], k[row, :, :rows], v[row, :, :rows]] for y, k, v in (got, expected)))
 
 
 def test_a_prompt_and_its_tokens_share_a_plan(provider):
@@ -71,3 +73,73 @@ def test_the_rows_that_a_shorter_text_does_not_use_are_zeros(provider):
     ours.run(None, step(1, 4, [5, 5])[1])
     _, keys, values = ours.run(None, feed)
     assert keys[0, :, 4].all() and not keys[1, :, 4].any() and not values[1, :, 4].any()
+
+
+def windowed(new, lengths, *extras, capacity=6, **attributes):
+    return step(new, capacity, lengths, *extras, local_window_size=4, sliding_window_cache=1, **attributes)
+
+
+def resident(count, capacity, window=4):
+    dropped = capacity - window + 1
+    return count + dropped * (-max(count - capacity, 0) // dropped)
+
+
+@pytest.mark.parametrize("capacity", [4, 6])
+def test_a_windowed_cache_drops_the_rows_that_onnxruntime_does(capacity, provider):
+    steps = [(3, [3]), (4, [4, 4]), *((1, [count, 3]) for count in range(4, 12)), (9, [9, 9]), (3, [8]), (11, [20])]
+    ours = session(windowed(1, [1])[0], provider)
+    for new, lengths in steps:
+        model, feed = windowed(new, lengths, capacity=capacity)
+        agree_on_tokens(ours, model, feed, partial(resident, capacity=capacity))
+    assert ours.stats()["compiles"] == 2
+
+
+def test_a_windowed_cache_is_updated_in_place(provider):
+    model, feed = windowed(1, [1])
+    ours, theirs = session(model, provider), reference(model)
+    caches, expected, count = [ostinato.OrtValue.ortvalue_from_numpy(feed[x].copy()) for x in ("x3", "x4")], feed, 0
+    for new in 2, *[1] * 9, 5, 1:
+        count += new
+        feed = {"x0": normal(1, new, 128, seed=count), "x5": np.int32([count - 1]), "x6": np.array(count, np.int32)}
+        y, *kept = theirs.run(None, expected | feed)
+        expected, binding = dict(zip(("x3", "x4"), kept)), ours.io_binding()
+        for name, value in feed.items():
+            binding.bind_cpu_input(name, value)
+        binding.bind_output("y0")
+        for past, present, cache in zip(("x3", "x4"), ("y1", "y2"), caches):
+            binding.bind_ortvalue_input(past, cache)
+            binding.bind_ortvalue_output(present, cache)
+        ours.run_with_iobinding(binding)
+        assert_close(binding.copy_outputs_to_cpu()[0], y)
+
+
+def test_a_windowed_cache_takes_a_bias_for_every_position():
+    for new in 1, 3:
+        model, feed = windowed(new, [11], None, normal(1, 4, new, 11))
+        agree_on_tokens(session(model), model, feed, partial(resident, capacity=6))
+
+
+def test_a_windowed_cache_must_hold_its_window_and_agree_with_the_total():
+    for (model, feed), text in (windowed(1, [2], capacity=3), "4 rows"), (windowed(1, [9], total=5), "past total"):
+        with pytest.raises(ostinato.InvalidArgument, match=text):
+            session(model).run(None, feed)
+
+
+@pytest.mark.parametrize(
+    ("bits", "kind", "options"),
+    [
+        (8, "PER_TENSOR", {}),
+        (4, "PER_CHANNEL", {}),
+        (8, "PER_CHANNEL", {"local_window_size": 4, "sliding_window_cache": 1}),
+    ],
+)
+def test_a_quantised_cache(bits, kind, options, provider):
+    scales = (1 + abs(normal(2, 1, 2, 1, 16) if kind == "PER_CHANNEL" else normal(2, 1))) * 2 / 2**bits
+    attributes = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits, **options}
+    caches = integers(np.int8 if bits == 8 else np.uint8, 2, 1, 2, 8, 2 * bits)
+    steps = [
+        step(new, 8, [count], None, None, None, *scales, caches=caches, **attributes) for new, count in ((5, 5), (1, 8))
+    ]
+    ours = session(steps[0][0], provider)
+    for model, feed in steps:
+        agree_on_tokens(ours, model, feed)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.nodes import Weight, check, integers, node
-from tests.support import agree, normal, reference, session
+from tests.support import agree, assert_close, normal, reference, session
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
 X, BIAS = normal(2, 5, 16), Weight(normal(16))
@@ -131,6 +131,20 @@ def test_products_with_blocks_of_few_bits(bits, zeros, provider):
     attributes = {"K": 40, "N": 16, "bits": bits, "block_size": 16}
     model, feed = node("com.microsoft.MatMulNBits", normal(2, 3, 40), *weights, **attributes)
     agree(model, feed, provider=provider)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_attention_with_a_shared_cache(beams, provider):
+    (query, key, value), caches = normal(3, 4, 1, 16), normal(2, 4, 2, 7, 8)
+    origins = np.random.default_rng(0).integers(0, beams, (4 // beams, beams, 7), np.int32)
+    inputs = query, key, value, None, None, None, *caches, np.int32([5]), origins
+    model, feed = node("com.microsoft.MultiHeadAttention", *inputs, outputs=3, **HEADS)
+    y, keys, _ = session(model, provider).run(None, feed)
+    own = (np.arange(4) // beams * beams)[:, None] + origins.reshape(4, 7)[:, :5]
+    gathered = caches[:, own, :, np.arange(5)].transpose(2, 0, 3, 1, 4)
+    model, feed = node("com.microsoft.MultiHeadAttention", *inputs[:6], *gathered, outputs=3, **HEADS)
+    caches[0, :, :, 5] = key.reshape(4, 2, 8)
+    assert_close([y, keys], [reference(model).run(None, feed)[0], caches[0]])
 
 
 @pytest.mark.parametrize("zeros", [None, Weight(integers(U8, 7, 2))])

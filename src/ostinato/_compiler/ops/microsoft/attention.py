@@ -8,21 +8,23 @@ from typing import Any
 
 from ostinato._compiler.ops.activations import softmax
 from ostinato._compiler.ops.attention import merge_heads, scores, split_heads, weighted
-from ostinato._compiler.ops.common import one_of, shape_of
+from ostinato._compiler.ops.common import one_of, replaced, require_shape, shape_of
 from ostinato._compiler.ops.control import taken
 from ostinato._compiler.ops.microsoft import lowers
 from ostinato._compiler.ops.microsoft.fused import plus
 from ostinato._compiler.ops.microsoft.quantized import integer_product_to_float
 from ostinato._compiler.ops.products import matrix_product
 from ostinato._compiler.ops.shapes import unsqueeze
-from ostinato._compiler.ops.slicing import concat, split
+from ostinato._compiler.ops.slicing import concat, narrowed, split
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.arithmetic import where
-from ostinato._ir.scalar import Expr, holds
+from ostinato._ir.primitives import scatter
+from ostinato._ir.scalar import Expr, holds, position, scalar, within
+from ostinato._ir.shape_values import dim_of
 from ostinato._ir.tensor import Tensor, full, tabulate
-from ostinato._symbolic.constraints import decide_same, require
-from ostinato._symbolic.dim import Dim, at_most, maximum, same
+from ostinato._symbolic.constraints import current, decide_same, require, require_same
+from ostinato._symbolic.dim import Dim, at_most, less_than, maximum, minimum, same
 
 
 @lowers("Attention")
@@ -65,19 +67,25 @@ def multi_head_attention(
     attention_bias: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
-    *shared_cache: Tensor | None,
+    past_length: Tensor | None = None,
+    beams: Tensor | None = None,
+    *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if shared_cache:
-        raise Unsupported("past_sequence_length and cache_indirection are not supported")
+    """With `past_length`, the cache has room to spare, and keeps its size."""
     query, key, value = _heads(query, key, value, bias, num_heads)
     past: Dim = 0
-    if past_key is not None and past_value is not None:
+    present = key, value
+    if past_key is not None and past_value is not None and past_length is not None:
+        past, length = dim_of(past_length), key.shape[2]
+        present = _written_at(past_key, key, past), _written_at(past_value, value, past)
+        key, value = (_of_own_beams(narrowed(cache, 2, 0, past + length), beams, past) for cache in present)
+    elif past_key is not None and past_value is not None:
         past = shape_of(past_key, 4, "past_key")[2]
-        key, value = concat(past_key, key, axis=2), concat(past_value, value, axis=2)
+        key, value = present = concat(past_key, key, axis=2), concat(past_value, value, axis=2)
     logits = scores(query, key, scale or None)
     if attention_bias is not None:
         logits += attention_bias.stored_as(logits.dtype).broadcast_to(logits.shape)
@@ -86,7 +94,35 @@ def multi_head_attention(
     if unidirectional:
         is_earlier = tabulate(DType.bool, logits.shape[2:], lambda row, column: holds([at_most(column, past + row)]))
         logits = where(is_earlier, logits, -math.inf)
-    return merge_heads(weighted(softmax(logits), value)), key, value, logits.stored_as(query.dtype)
+    return merge_heads(weighted(softmax(logits), value)), *present, logits.stored_as(query.dtype)
+
+
+def _written_at(cache: Tensor, new: Tensor, start: Dim) -> Tensor:
+    rows, end = shape_of(cache, 4, "the cache")[2], start + new.shape[2]
+    require_shape(cache, replaced(new.shape, 2, rows), "the cache")
+    require(
+        minimum(start, at_most(end, rows)), "past_sequence_length is ", start, ", but the cache has ", rows, " rows"
+    )
+    return scatter(cache, new.shape, lambda n, head, time, i: ((n, head, start + time, i), new[n, head, time, i], ()))
+
+
+def _of_own_beams(cache: Tensor, beams: Tensor | None, past: Dim) -> Tensor:
+    """Beam search reorders no cache: `beams` says, for each beam and earlier token, which beam has its row."""
+    if beams is None or decide_same(width := shape_of(beams, 3, "cache_indirection")[1], 1, usually=False):
+        return cache
+    require_same(
+        beams.shape[0] * width, cache.shape[0], "the number of beams in cache_indirection and the batch's size"
+    )
+    require(at_most(past, beams.shape[2]), "cache_indirection covers ", beams.shape[2], " tokens, but there are ", past)
+    fault = f"{current().subject}: cache_indirection names a beam that does not exist"
+
+    def element(n: Dim, head: Dim, time: Dim, i: Dim) -> Expr:
+        beam = within(
+            [less_than(time, past)], beams[n // width, n % width, time], scalar(n % width, beams.dtype.compute)
+        )
+        return cache[n // width * width + position(beam, width, fault), head, time, i]
+
+    return tabulate(cache.dtype, cache.shape, element)
 
 
 def _after_projection(

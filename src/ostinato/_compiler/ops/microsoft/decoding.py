@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from ostinato._compiler.ops.activations import softmax
 from ostinato._compiler.ops.attention import merge_heads, rotary_embedding, scores, split_heads, weighted
-from ostinato._compiler.ops.common import common_type, divided, positive, require_shape, shape_of
+from ostinato._compiler.ops.common import chosen, counted, divided, moved_axis, positive, require_shape, shape_of
+from ostinato._compiler.ops.gather import gather, looked_up
 from ostinato._compiler.ops.microsoft import lowers
+from ostinato._compiler.ops.microsoft.caches import Encoding, Step, appended, slid
 from ostinato._compiler.ops.normalization import rms_normalization
-from ostinato._compiler.ops.slicing import narrowed, pad, split
+from ostinato._compiler.ops.slicing import narrowed, split
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.arithmetic import exp, greater, tanh, where
-from ostinato._ir.primitives import Scatter, Write
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.shape_values import dim_of
-from ostinato._ir.tensor import Tensor, full, tabulate
-from ostinato._symbolic.constraints import current, decide, decide_same, require, require_same, specialize
+from ostinato._ir.tensor import Tensor, constant, full, tabulate
+from ostinato._symbolic.constraints import require, require_same, specialize
 from ostinato._symbolic.dim import Dim, Shape, at_most
-from ostinato._symbolic.index import axes_of
-
-# These attributes matter only together with an input that is not supported.
-_UNUSED = {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0, "sliding_window_cache": 0}
 
 
 @lowers("RotaryEmbedding")
@@ -60,6 +60,42 @@ def rotary_embedding_at(
     )
 
 
+@lowers("MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has positions in time, height and width. Each pair of elements turns by one of the three."""
+    times, heights, widths = counted("mrope_section", mrope_section, 3)
+    pairs = times + heights + widths
+    require_shape(positions, (3, x.shape[0], shape_of(x, 3, "the input", or_more=True)[-2]), "position_ids")
+    if rotary_embedding_dim not in (0, 2 * pairs):
+        raise InvalidGraph(f"mrope_section adds up to {pairs}, but rotary_embedding_dim is {rotary_embedding_dim}")
+    in_turn = [i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)]
+    layouts = {0: [0] * times + [1] * heights + [2] * widths, 1: in_turn}
+    own = moved_axis(gather(positions, constant(np.int32(chosen("mrope_layout", mrope_layout, layouts)))), 0, 2)
+
+    def at_positions(table: Tensor) -> Tensor:
+        require_shape(table, (shape_of(table, 2, "cos_cache or sin_cache")[0], pairs), "cos_cache or sin_cache")
+        return tabulate(
+            table.dtype, own.shape, lambda *at: table[looked_up(own[at], table, 0, own.size), at[2]] * scale
+        )
+
+    heads = num_heads or specialize(divided(x.shape[-1], 2 * pairs, "the input's last size") if x.rank == 3 else 0)
+    tables = at_positions(cosines), at_positions(sines)
+    return rotary_embedding(x, *tables, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=2 * pairs)
+
+
 @lowers("GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
@@ -85,23 +121,25 @@ def group_query_attention(
     causal: int = 1,
     do_rotary: int = 0,
     k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
     q_norm_epsilon: float = 0.0,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
-    **others: Any,
+    v_quant_type: str = "NONE",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if key_scale is not None or value_scale is not None or not others.items() <= _UNUSED.items():
-        raise Unsupported("quantised and windowed caches are not supported")
+    if sliding_window_cache and qk_output:
+        raise Unsupported("qk_output is not supported together with sliding_window_cache")
     query, key, value = _heads(query, key, value, num_heads, kv_num_heads)
     (batch, _, length, _), total = query.shape, dim_of(total_length)
     require(at_most(length, total), "total_sequence_length is ", total, ", but there are ", length, " new tokens")
-    lasts = _column(last_places, batch, "seqlens_k")
-    ends = lasts + 1
+    ends = _column(last_places, batch, "seqlens_k") + 1
     starts = greater(ends - (length if query_lengths is None else _column(query_lengths, batch, "query_seqlens")), 0)
     places = starts + _counting(length)
     if query_norm is not None and key_norm is not None:
@@ -114,13 +152,25 @@ def group_query_attention(
         query, key = (
             rotary_embedding_at(x, rotated_by, cosines, sines, interleaved=rotary_interleaved) for x in (query, key)
         )
-    keys, values = _cached(past_key, key, places, total), _cached(past_value, value, places, total)
-    logits = scores(query, narrowed(keys, 2, 0, total), scale or None)
+    step, update = (
+        Step(starts, ends, total),
+        partial(slid, window=local_window_size) if sliding_window_cache else appended,
+    )
+    of_keys = Encoding.of(key, past_key, "k", k_quant_type, kv_cache_bit_width, key_scale)
+    of_values = Encoding.of(value, past_value, "v", v_quant_type, kv_cache_bit_width, value_scale)
+    keys, values = update(past_key, of_keys.encode(key), step), update(past_value, of_values.encode(value), step)
+    if keys.origin is not None:
+        places, ends = places - keys.origin, ends - keys.origin
+    logits = scores(query, of_keys.decode(keys.visible, key), scale or None)
     logits = softcap * tanh(logits / softcap) if softcap > 0 else logits
-    logits = logits if bias is None else logits + _leading(bias, logits.shape).stored_as(logits.dtype)
+    logits = (
+        logits
+        if bias is None
+        else logits + _bias_of_keys(bias, logits.shape, total, keys.origin).stored_as(logits.dtype)
+    )
     weights = _weights(_hidden(logits, places, ends, causal, local_window_size), sinks, smooth_softmax == 1)
-    y = merge_heads(weighted(weights, narrowed(values, 2, 0, total), lambda n: lasts[n, 0] + 1))
-    return y, keys, values, (weights if qk_output == 2 else logits).stored_as(y.dtype)
+    y = merge_heads(weighted(weights, of_values.decode(values.visible, value), lambda n: ends[n, 0]))
+    return y, keys.present, values.present, (weights if qk_output == 2 else logits).stored_as(y.dtype)
 
 
 def _heads(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, shared: int) -> list[Tensor]:
@@ -128,25 +178,6 @@ def _heads(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, 
     if key is None or value is None:
         return split(split_heads(query, sum(counts), "the packed input"), axis=1, split=counts, outputs=3)
     return list(map(split_heads, (query, key, value), counts, ("the query", "the key", "the value")))
-
-
-def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: Dim) -> Tensor:
-    """The cache with the new rows at their places. It grows to `total` rows, unless it already has as many."""
-    batch, heads, length, width = new.shape
-    past = full(new.dtype, (batch, heads, 0, width), 0) if past is None else past
-    require_shape(past, (batch, heads, shape_of(past, 4, "the cache")[2], width), "the cache")
-    n, head, time, i = points = axes_of(new.shape, "p")
-    row = position(places[n, time], total, f"{current().subject}: seqlens_k puts a token past total_sequence_length")
-    rows, writes = past.shape[2], [Write((n, head, row, i), new[points])]
-    if decide(total - rows - 1, usually=True):
-        if decide_same(total, rows + length, usually=True):
-            # A sequence that is shorter than the others leaves some of the added rows unused.
-            is_unused = at_most(row - time + length, rows + time)
-            writes.append(Write((n, head, rows + time, i), scalar(0, new.dtype.compute), (is_unused,)))
-            rows += length
-        else:
-            past, rows = pad(past, pads=[*[0] * 6, total - rows, 0]), total
-    return Scatter(common_type(past, new), (batch, heads, rows, width), past, points, (), tuple(writes), None)
 
 
 def _hidden(logits: Tensor, places: Tensor, ends: Tensor, causal: int, window: int) -> Tensor:
@@ -170,10 +201,14 @@ def _weights(logits: Tensor, sinks: Tensor | None, smooth: bool) -> Tensor:
     return powers / (powers.sum(-1) + exp(sinks - peak))
 
 
-def _leading(bias: Tensor, shape: Shape) -> Tensor:
+def _bias_of_keys(bias: Tensor, shape: Shape, total: Dim, origin: Tensor | None) -> Tensor:
+    """The bias has a column for each position, and the first key is at `origin`."""
     columns = shape_of(bias, 4, "attention_bias")[3]
-    require(at_most(shape[3], columns), "attention_bias covers ", columns, " keys, but there are ", shape[3])
-    return narrowed(bias, 3, 0, shape[3]).broadcast_to(shape)
+    require(at_most(total, columns), "attention_bias covers ", columns, " keys, but there are ", total)
+    whole = narrowed(bias, 3, 0, total).broadcast_to((*shape[:3], total))
+    if origin is None:
+        return whole
+    return tabulate(bias.dtype, shape, lambda n, h, row, key: whole[n, h, row, position(origin[n, 0] + key, total)])
 
 
 def _column(counts: Tensor, batch: Dim, name: str) -> Tensor:
