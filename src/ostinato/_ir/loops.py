@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ostinato._ir.kernel import Axes, Kernel, Reduction
-from ostinato._symbolic.dim import Axis, Dim, Quotient, Shape, Symbolic, exact_quotient
+from ostinato._symbolic.dim import Axis, Dim, Quotient, Shape, Symbolic, exact_quotient, terms
 from ostinato._symbolic.index import extents, loops, ravel, stride, unravel, volume
 from ostinato._symbolic.term import find, substitute, walk
 
@@ -58,10 +58,11 @@ def _with_axes(kernel: K, group: int, axes: Axes) -> K:
 
 
 def _split(axes: Axes, value: T) -> tuple[Axes, T]:
-    """Splits in two each axis that is divided by a factor of its extent."""
+    """Splits in two each axis that is divided by a factor of its extent, perhaps after adding a constant."""
     for quotient in find(value, Quotient):
-        axis, divisor = quotient.dividend, quotient.divisor
-        if isinstance(axis, Axis) and axis in axes and (count := exact_quotient(axis.extent, divisor)) is not None:
+        axis, divisor = quotient.dividend - dict(terms(quotient.dividend)).get((), 0), quotient.divisor
+        count = exact_quotient(axis.extent, divisor) if isinstance(axis, Axis) and axis in axes else None
+        if count is not None and count != 1:
             outer, inner = Axis(count, f"{axis.name}0"), Axis(divisor, f"{axis.name}1")
             pieces = itertools.chain.from_iterable((outer, inner) if each is axis else (each,) for each in axes)
             return _split(tuple(pieces), substitute(value, {axis: outer * divisor + inner}))

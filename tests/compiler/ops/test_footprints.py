@@ -97,3 +97,10 @@ def test_a_transposed_convolution_spreads_a_nan_only_under_its_taps(provider, ch
     x, weights = normal(2, channels, 5, 6), Weight(normal(channels, 3, *kernel))
     x[0, 0, 2, 2], x[1, -1, 4, 0] = np.nan, np.inf
     check("ConvTranspose", x, weights, provider=provider, **attributes)
+
+
+@pytest.mark.parametrize(("taps", "given"), [(3, Weight), (4, Weight), (4, np.asarray)])
+def test_a_transposed_convolution_multiplies_no_infinite_weight_by_padding(provider, taps, given):
+    weights = normal(3, 2, taps, taps)
+    weights[1, 0, 2, 0] = np.inf
+    check("ConvTranspose", normal(1, 3, 4, 5), given(weights), provider=provider, strides=[2, 2])

@@ -61,12 +61,8 @@ class Points:
         """The axis to vectorise, if any, and the cost for each element."""
         options: list[tuple[Axis | None, float]] = [(None, costs.size_hint(costs.cycles(self.stores)))]
         for axis in self.axes:
-            across = self.transposition_axis(axis, lanes)
-            transposable = (
-                [] if across is None else [read.offset for read in transposable_reads(self.stores, axis, across)]
-            )
             stores = interior(self.stores, axis, lanes).stores if find(self.stores, Extremum) else self.stores
-            options.append((axis, costs.cycles_along(stores, axis, lanes, transposable)))
+            options.append((axis, costs.cycles_along(stores, axis, lanes, self.transposed_offsets(axis, lanes))))
         return min(reversed(options), key=lambda option: option[1])
 
     def gathering_axis(self, along: Axis) -> Axis | None:
@@ -84,7 +80,8 @@ class Points:
         offsets = [access.offset for access in (*self.stores, *find(self.stores, Read))]
         for short, along in itertools.permutations(self.axes, 2):
             if is_short(short.extent) and costs.size_hint(along.extent) >= lanes:
-                steps = {(stride(offset, along), stride(offset, short)) for offset in offsets}
+                transposed = self.transposed_offsets(along, lanes)
+                steps = {(stride(each, along), stride(each, short)) for each in offsets if each not in transposed}
                 are_plain = all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps)
                 if are_plain and (short.extent, 1) in steps:
                     return along, short
@@ -111,6 +108,10 @@ class Points:
             return None
         others = (axis for axis in self.axes if axis is not along and bounds(axis.extent)[1] >= lanes)
         return next((axis for axis in others if transposable_reads(self.stores, along, axis)), None)
+
+    def transposed_offsets(self, along: Axis, lanes: int) -> list[Dim]:
+        across = self.transposition_axis(along, lanes)
+        return [] if across is None else [read.offset for read in transposable_reads(self.stores, along, across)]
 
 
 def lower(code: Emitter, points: Points) -> Dim:

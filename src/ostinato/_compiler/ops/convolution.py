@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ostinato._compiler.ops.activations import swish
 from ostinato._compiler.ops.common import (
@@ -24,9 +28,9 @@ from ostinato._compiler.ops.windows import Slide, covered, padded_slides, slides
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import convolution
-from ostinato._ir.scalar import Expr, inside_of, within
+from ostinato._ir.scalar import Expr, inside_of, scalar, within
 from ostinato._ir.shape_values import dims_of
-from ostinato._ir.tensor import Tensor, full, reduce_over, tabulate
+from ostinato._ir.tensor import Tensor, contents_of, full, reduce_over, tabulate
 from ostinato._symbolic.constraints import require_same, specialize
 from ostinato._symbolic.dim import Dim, Shape, ceil_divide, less_than, maximum, minimum, product
 from ostinato._symbolic.index import ravel, unravel
@@ -104,53 +108,83 @@ def conv_transpose(
         window = [
             with_padding(s, maximum(whole - size, 0), auto_pad) for s, whole, size in zip(window, uncropped, sizes)
         ]
-    is_even = all(s.stride == 1 or (s.dilation == 1 and s.taps % s.stride == 0) for s in window)
-    method = _by_phases if is_even else _by_columns
+    method = _by_phases if _suits_phases(filters, window) else _by_columns
     return with_bias(method(x, filters, window, as_shape(sizes), positive("group", group)), bias)
 
 
+def _suits_phases(filters: Tensor, window: Sequence[Slide]) -> bool:
+    """Phases that pad the input with zeros need finite weights. Each run of phases is a kernel to compile."""
+    weights, is_padded = contents_of(filters), any(slide.reach != slide.stride for slide in window)
+    if is_padded and not (filters.is_constant and (weights is None or np.isfinite(weights).all())):
+        return False
+    runs = product(len(_Phases.runs(slide)) for slide in window)
+    return runs in (1, 2, 4) and all(slide.stride == 1 or slide.dilation == 1 for slide in window)
+
+
+class _Phases(NamedTuple):
+    """Along one axis of a transposed convolution, `count` phases from `first` on, which each have so many `taps`."""
+
+    first: int
+    count: int
+    taps: int
+
+    @staticmethod
+    def runs(slide: Slide) -> list[_Phases]:
+        taps, longer = divmod(specialize(slide.taps), slide.stride)
+        return [
+            run for run in (_Phases(0, longer, taps + 1), _Phases(longer, slide.stride - longer, taps)) if run.count
+        ]
+
+
 def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Sequence[Dim], groups: int) -> Tensor:
-    """A transposed convolution whose phases all have the same number of taps.
+    """A transposed convolution as plain ones, which multiply none of the zeros between the input's elements.
 
     Output index `step * stride + phase` depends only on the inputs at `step` and shortly before, through the taps that
-    have its phase. So each phase is a plain convolution, and all are done as one with more filters.
+    have its phase. Phases with equal numbers of taps are done as one convolution with more filters.
     """
     strides, features = [slide.stride for slide in window], filters.shape[1]
-    gaps, taps = [slide.dilation for slide in window], [slide.taps // slide.stride for slide in window]
-    lags = [(count - 1) * gap for count, gap in zip(taps, gaps)]
     channels = divided(filters.shape[0], groups, "the number of channels")
-    layout = (groups, *strides, features)
-
-    def weight(row: Dim, channel: Dim, *tap: Dim) -> Expr:
-        group, *phase, feature = unravel(row, layout)
-        places = (first + (count - 1 - i) * stride for first, count, i, stride in zip(phase, taps, tap, strides))
-        return filters[(group * channels + channel, feature, *places)]
-
-    skipped = [minimum(slide.before // slide.stride, lag) for slide, lag in zip(window, lags)]
+    skipped = [minimum(slide.before, slide.reach - 1) // slide.stride for slide in window]
     starts = [slide.before - skip * slide.stride for slide, skip in zip(window, skipped)]
-    phases = convolution(
-        x,
-        tabulate(filters.dtype, (product(layout), channels, *taps), weight),
-        [ceil_divide(start + size, stride) for start, size, stride in zip(starts, sizes, strides)],
-        strides=[1] * len(window),
-        dilations=gaps,
-        padding=[lag - skip for lag, skip in zip(lags, skipped)],
-        groups=groups,
-    )
 
-    def interleaved(n: Dim, channel: Dim, *place: Dim) -> Expr:
-        group, feature = unravel(channel, (groups, features))
-        step, phase = zip(*(((i + start) // s, (i + start) % s) for i, start, s in zip(place, starts, strides)))
-        return phases[(n, ravel((group, *phase, feature), layout), *step)]
+    def convolved(runs: Sequence[_Phases], index: Shape) -> Expr:
+        """The result, where the index has a phase of these runs."""
+        layout = (groups, *(run.count for run in runs), features)
 
-    return tabulate(x.dtype, (x.shape[0], groups * features, *sizes), interleaved)
+        def weight(row: Dim, channel: Dim, *tap: Dim) -> Expr:
+            group, *phase, feature = unravel(row, layout)
+            places = (run.first + p + (run.taps - 1 - i) * s for run, p, i, s in zip(runs, phase, tap, strides))
+            return filters[(group * channels + channel, feature, *places)]
+
+        if not all(run.taps for run in runs):
+            return scalar(0, x.dtype.compute)
+        phases = convolution(
+            x,
+            tabulate(filters.dtype, (product(layout), channels, *(run.taps for run in runs)), weight),
+            [ceil_divide(start + size, stride) for start, size, stride in zip(starts, sizes, strides)],
+            strides=[1] * len(window),
+            dilations=[slide.dilation for slide in window],
+            padding=[(run.taps - 1) * slide.dilation - skip for run, slide, skip in zip(runs, window, skipped)],
+            groups=groups,
+        )
+        group, feature = unravel(index[1], (groups, features))
+        places = [i + start for i, start in zip(index[2:], starts)]
+        phase = (i % s - run.first if run.count > 1 else 0 for i, s, run in zip(places, strides, runs))
+        return phases[(index[0], ravel((group, *phase, feature), layout), *map(operator.floordiv, places, strides))]
+
+    def element(index: Shape, runs: Sequence[_Phases] = ()) -> Expr:
+        if (axis := len(runs)) == len(window):
+            return convolved(runs, index)
+        first, *second = options = _Phases.runs(window[axis])
+        values = [element(index, (*runs, run)) for run in options]
+        is_first = less_than((index[2 + axis] + starts[axis]) % strides[axis], first.count)
+        return within([is_first], *values) if second else values[0]
+
+    return tabulate(x.dtype, (x.shape[0], groups * features, *sizes), lambda *index: element(index))
 
 
 def _by_columns(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Sequence[Dim], groups: int) -> Tensor:
-    """Any transposed convolution, by col2im: multiplies each pixel by every tap, and sums the products that overlap.
-
-    Padding uneven phases with weights of 0 would instead carry a NaN to outputs that its pixel does not reach.
-    """
+    """Any transposed convolution, by col2im: multiplies each pixel by every tap, and sums the products that overlap."""
     (_, features, *kernel), rank = filters.shape, len(window)
     channels = divided(
         require_same(x.shape[1], filters.shape[0], "the input's channels and the filters'"),
