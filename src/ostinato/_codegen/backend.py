@@ -87,6 +87,8 @@ class Hardware:
     launch_operations: int
     # Whether it has an atomic maximum, and too many lanes to make a scatter's updates one after another.
     parallel_scatters: bool = False
+    # Whether it is the host's own processor, so that a host call waits for nothing and moves nothing.
+    shares_host: bool = False
     # How many sequences of addresses a unit's prefetcher follows at once, if it depends on one.
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.

@@ -52,6 +52,15 @@ def test_every_device_keeps_ties_in_order(provider, length, k, fixed):
         np.testing.assert_array_equal(ours, expected)
 
 
+def test_the_cpu_leaves_only_long_sorts_to_numpy():
+    x = np.round(normal(3, 500) * 3) + np.float32(0)
+    for k, on_host in (5, 0), (120, 1), (499, 1):
+        opened = session(model(f"y, u = TopK(x, [{k}])", {"x": x}))
+        for rows in (x, x[:0], x):
+            np.testing.assert_array_equal(opened.run(None, {"x": rows})[1], stable_top(rows, k)[1])
+        assert len(opened.stats()["host_nodes"]) == on_host
+
+
 @pytest.mark.parametrize("device", TARGETS)
 def test_a_few_of_many_take_a_few_steps_for_each_element(device):
     feed = {"x": np.zeros((4, 1 << 21), np.float32)}

@@ -12,4 +12,5 @@ _CORES = 8
 
 def backend_of(target: Target) -> VectorBackend:
     architecture = architecture_of(target)
-    return VectorBackend(architecture.machine, _CORES, partial(print_program, architecture=architecture))
+    printer = partial(print_program, architecture=architecture)
+    return VectorBackend(architecture.machine, _CORES, printer, shares_host=True)

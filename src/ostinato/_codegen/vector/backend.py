@@ -84,7 +84,9 @@ class _Stages:
 class VectorBackend:
     """Work is split for this fixed number of `cores`, so that results do not depend on how many threads run it."""
 
-    def __init__(self, machine: Machine, cores: int, print: Callable[[Function], Program]) -> None:
+    def __init__(
+        self, machine: Machine, cores: int, print: Callable[[Function], Program], shares_host: bool = False
+    ) -> None:
         self.machine, self._print, self._simplified = machine, print, cache(self._with_plain_operators)
         lanes, pair_speedup = machine.lanes(), 1.3 if machine.has_pair_dot else 1
         self.hardware = Hardware(
@@ -94,6 +96,7 @@ class VectorBackend:
             max_buffers=32,
             flash_decoding=FlashDecoding(max(lanes // 4, 1), MAX_SIZE, keys=0, part_keys=flash_decoding.PART_KEYS),
             launch_operations=1 << 14,
+            shares_host=shares_host,
             streams=16,
             byte_speedup=4 if machine.byte_dot == "all" or machine.has_signed_dot else pair_speedup,
             winograd_speedup=2.5,

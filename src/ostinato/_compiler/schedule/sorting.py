@@ -5,6 +5,8 @@ the result is the number of items that are less, which it counts by itself: in t
 and in each later one by a binary search in each other sorted run of the merge.
 
 When few are wanted, a row is first dealt into chunks. The k least items all lie in the k chunks with the least minima.
+
+Ranking does more work than a sequential sort, so a device that is the host's own processor leaves long sorts to NumPy.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from ostinato._dtypes import DType
 from ostinato._heuristics import (
     MAX_PLANNED_SORT,
     MERGE_FANS,
+    MIN_HOST_SORT,
     PROBE_COST,
     PROBES_PER_LAUNCH,
     SELECTION_CHUNKS,
@@ -30,11 +33,11 @@ from ostinato._heuristics import (
     typical,
 )
 from ostinato._ir.arithmetic import greater, is_nan, lesser, remainder, where
-from ostinato._ir.graph import Graph
+from ostinato._ir.graph import Attributes, Graph, HostCall, Result
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import ArgSort, Scatter, Write, unwritten
 from ostinato._ir.scalar import Computed, Expr, position, scalar, within
-from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
+from ostinato._ir.tensor import Tensor, Value, full, reduce_over, sizes, tabulate
 from ostinato._symbolic.dim import (
     MAX_SIZE,
     Dim,
@@ -71,6 +74,10 @@ def least_items(key: Element, shape: Shape, count: Dim, hardware: Hardware) -> T
     def item(row: Shape, i: Dim) -> Expr:
         return key(row, i).astype(DType.int64) << 32 | scalar(i, DType.int64)
 
+    if hardware.shares_host and typical(count) >= MIN_HOST_SORT:
+        items = tabulate(DType.int64, shape, lambda *index: item(index[:-1], index[-1]))
+        call = HostCall((items, sizes([count])), (), ((DType.int64, (*shape[:-1], count)),), "least", Attributes({}))
+        return Result(DType.int64, (*shape[:-1], count), call, 0)
     sorter = _Sorter(shape[:-1], count, hardware.launch_operations)
     # Each member of a chunk is a stream of its own, and so is the result.
     lengths = tuple(chunk for chunk in SELECTION_CHUNKS if chunk < (hardware.streams or MAX_SIZE))

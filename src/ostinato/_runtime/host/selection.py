@@ -1,4 +1,4 @@
-"""The distinct elements of a tensor."""
+"""The distinct elements of a tensor, and the least of each row."""
 
 from __future__ import annotations
 
@@ -17,6 +17,14 @@ def unique(x: Array, *, axis: int | None, ascending: int) -> tuple[Array, Array,
     _, first, inverse, counts = found
     order = np.arange(len(first)) if ascending else np.argsort(first)
     return x.take(first[order], axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]
+
+
+@hosted
+def least(items: Array, count: Array) -> Array:
+    """The `count` least of each row, in order."""
+    kept = count.item()
+    is_few = 0 < kept <= items.shape[-1] // 2
+    return np.sort(np.partition(items, kept - 1)[..., :kept] if is_few else items)[..., :kept]
 
 
 def _comparable(x: Array) -> Array:
