@@ -52,7 +52,7 @@ from ostinato._ir.kernel import (
 from ostinato._ir.operators import Op
 from ostinato._ir.schedule import Launch, Packings
 from ostinato._plan.plan import Program, Variant
-from ostinato._symbolic.dim import MAX_SIZE, Dim, power_of_two
+from ostinato._symbolic.dim import MAX_SIZE, Dim
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find
 
@@ -185,12 +185,10 @@ class VectorBackend:
             arithmetic = IntegerArithmetic(self.machine, kernel, dot, scratch)
         else:
             arithmetic = FloatArithmetic(self.machine, kernel)
-        if bucket.rows > arithmetic.few:
-            tile = Tile("unpacked once", partial(int4_tiles.many_rows, arithmetic=arithmetic), kernel.written)
-        else:
-            height = power_of_two(bucket.rows)
-            lower = partial(int4_tiles.few_rows, arithmetic=arithmetic, height=height)
-            tile = Tile(f"{height} rows" if height > 1 else "gemv", lower, kernel.written)
+        height = min(bucket.rows, arithmetic.height)
+        lower = int4_tiles.few_rows if bucket.rows <= int4_tiles.FEW_ROWS else int4_tiles.many_rows
+        label = "gemv" if height == 1 else f"{height} rows"
+        tile = Tile(label, partial(lower, arithmetic=arithmetic, height=height), kernel.written)
         stages = _Stages([("", tile)], (), arithmetic.weights.packings)
         if isinstance(arithmetic, IntegerArithmetic):
             return stages.after("round", Tile("integers", arithmetic.round_left, ()), arithmetic.rounded)

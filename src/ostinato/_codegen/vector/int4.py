@@ -26,7 +26,7 @@ FLOAT = DType.float32
 # The width of a strip.
 VECTORS = 2
 _LONGEST_RUN = 32
-_LINE, _AHEAD = 64, 2048
+_LINE = 64
 # The exchanges of bits that spread each bundle of codes evenly over a word, by the bits of a code and the bundle.
 _NIBBLES, _BYTES = (4, 0x00F000F0), (8, 0x0000FF00)
 _EXCHANGES = {(4, 2): (_NIBBLES, _BYTES), (4, 4): (_BYTES, _NIBBLES), (8, 2): (_BYTES,)}
@@ -39,7 +39,7 @@ class Run:
 
     bundles: list[Expr]
     scale: Expr
-    zero: Expr | None
+    zero: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -124,19 +124,9 @@ class PackedWeights:
             yield replace(self, kernel=kernel, point=ravel(index[: len(batch)], extents(batch))), index[len(batch) :]
 
     def run(self, code: Emitter, strip: Dim, number: Dim) -> list[Run]:
-        """Reads a run for each vector of a strip, and prefetches a later one."""
-        kernel, first = self.kernel, self.kernel.matrix * self.strips + strip
-
-        def row(table: Buffer, each: int, rows: int = 1) -> Buffer:
-            view = code.view(code.element(table, 0), stored_type(table))
-            start = code.element(view, (first * (self.depth // each) + number * self.run_length // each) * self.width)
-            for line in range(0, rows * self.width * view.dtype.itemsize, _LINE):
-                code.ordered(Code.PREFETCH, code.address(start, _AHEAD // (1 if rows > 1 else 4) + line, 1), detail=1)
-            return code.view(start, view.dtype)
-
-        words = self.run_length // kernel.per_word
-        codes, scales = row(kernel.codes, kernel.per_word, words), row(kernel.scales, kernel.block)
-        zeros = row(kernel.zeros, kernel.block) if kernel.zeros else None
+        """Reads a run for each vector of a strip."""
+        kernel, words = self.kernel, self.run_length // self.kernel.per_word
+        codes, scales, *zeros = self._tables(code, strip, number)
         mask = sum(2 * kernel.middle - 1 << shift for shift in range(0, 32, 32 // self.bundle))
 
         def bundles(place: Dim) -> Iterator[Expr]:
@@ -144,7 +134,23 @@ class PackedWeights:
                 for shift in range(0, 32 // self.bundle, kernel.bits):
                     yield (read(codes, word * self.width + place) >> shift & mask).bitcast(DType.int32)
 
-        return [Run([*bundles(place)], read(scales, place), zeros and read(zeros, place)) for place in self.places]
+        return [Run([*bundles(place)], *(read(table, place) for table in (scales, *zeros))) for place in self.places]
+
+    def prefetch(self, code: Emitter, strip: Dim, number: Dim, level: int) -> None:
+        """The runs past a strip's last are those of the next strip."""
+        codes, *others = self._tables(code, strip, number)
+        for table, rows in (codes, self.run_length // self.kernel.per_word), *((table, 1) for table in others):
+            for start in range(0, rows * self.width, _LINE // table.dtype.itemsize):
+                code.ordered(Code.PREFETCH, code.element(table, start), detail=level)
+
+    def _tables(self, code: Emitter, strip: Dim, number: Dim) -> Iterator[Buffer]:
+        """The codes, the scales and any zero points, from a run on."""
+        kernel = self.kernel
+        depth = ((kernel.matrix * self.strips + strip) * self.runs + number) * self.run_length
+        for table in filter(None, (kernel.codes, kernel.scales, kernel.zeros)):
+            whole = code.view(code.element(table, 0), stored_type(table))
+            row = depth // (kernel.per_word if table is kernel.codes else kernel.block)
+            yield code.view(code.element(whole, row * self.width), whole.dtype)
 
     def left(self, row: Dim, depth: Dim) -> Expr:
         rows, left = merged(self.kernel.rows, self.kernel.left)

@@ -6,22 +6,22 @@ those by the codes, and else int16. Every number of rows adds in the same order,
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.emitter import Emitter, as_expr, read
 from ostinato._codegen.vector.int4 import FLOAT, VECTORS, PackedWeights, Run
-from ostinato._codegen.vector.int4_tiles import Stretch
-from ostinato._codegen.vector.loops import Code, Machine
+from ostinato._codegen.vector.int4_tiles import Stretch, Totals
+from ostinato._codegen.vector.loops import Code, Instruction, Machine
 from ostinato._codegen.vector.rowwise import reduce_row
-from ostinato._codegen.vector.tile import tallest
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import round_even, where
 from ostinato._ir.kernel import Buffer, QuantizedMatMul, Reduction, Store
 from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr, scalar
-from ostinato._symbolic.dim import Axis, Dim
+from ostinato._ir.scalar import Expr
+from ostinato._symbolic.dim import Axis, Dim, power_of_two
 from ostinato._symbolic.index import volume
 
 INT = DType.int32
@@ -50,7 +50,6 @@ class IntegerArithmetic:
     kernel: QuantizedMatMul
     dot: Code
     position: int
-    few = 4
 
     @property
     def weights(self) -> PackedWeights:
@@ -58,7 +57,8 @@ class IntegerArithmetic:
 
     @property
     def height(self) -> int:
-        return tallest(self.machine.registers - 1, VECTORS)
+        """Its sums take half the registers. A taller tile is no quicker, and wastes more on a few rows."""
+        return power_of_two(self.machine.registers) // (2 * VECTORS)
 
     @property
     def rounded(self) -> Buffer:
@@ -72,7 +72,9 @@ class IntegerArithmetic:
         most, unit = 2 ** (8 * dtype.itemsize - 1) - 1, 1 if self.kernel.zeros else self.kernel.middle
         with whole.shared(code, whole.rows, whole.runs) as (weights, (row, number)):
             x, start = weights.left(row, number * whole.run_length + member), self._start(weights, row, number)
-            (peak,) = reduce_row(code, [Reduction(FLOAT, Op.MAX, (member,), abs(x))], (member,), None)
+            # As integers, magnitudes keep their order, and NaN is the greatest.
+            (bits,) = reduce_row(code, [Reduction(INT, Op.MAX, (member,), abs(x).bitcast(INT))], (member,), None)
+            peak = bits.bitcast(FLOAT)
             steps = round_even(x * code.fixed(where(peak > 1e-33, most / peak, 0))).astype(INT)
             kept = Store(code.view(code.element(rounded, start + _ELEMENTS), dtype), member, steps)
             (total,) = reduce_row(code, [Reduction(INT, Op.ADD, (member,), steps)], (member,), kept)
@@ -89,51 +91,68 @@ class IntegerArithmetic:
     def unpacked_length(self) -> int:
         return self.weights.run_length // self.weights.bundle + 1 + bool(self.kernel.zeros)
 
-    def sum_strip(self, code: Emitter, weights: PackedWeights, strip: Dim, rows: Sequence[Dim], sums: Buffer) -> None:
-        places = [i * weights.width + place for i in range(len(rows)) for place in weights.places]
-        totals = [code.variable(scalar(0, FLOAT), weights.lane) for _ in places]
-        with code.loop(weights.runs) as number:
-            for total, term in zip(totals, self._terms(code, weights, weights.run(code, strip, number), rows, number)):
-                total.set(total.get() + term)
-        code.store(*(Store(sums, place, total.get()) for place, total in zip(places, totals)))
+    def add_run(
+        self, code: Emitter, weights: PackedWeights, runs: list[Run], number: Dim, rows: Sequence[Dim], totals: Totals
+    ) -> None:
+        starts = [self._start(weights, row, number) for row in rows]
+        dots = [code.constant(0, INT)] * (len(rows) * len(runs))
+        for step, bundles in enumerate(zip(*(run.bundles for run in runs))):
+            dots = self._step(code, starts, step, bundles, dots)
+        for total, term in zip(itertools.chain(*totals), self._terms(code, starts, runs, dots)):
+            total.set(total.get() + term)
 
     def add_stretch(
         self, code: Emitter, weights: PackedWeights, stretch: Stretch, rows: Sequence[Dim], sums: Buffer
     ) -> None:
-        """The integer sums take all the registers, so the float ones stay in memory."""
+        """The integer sums take all the registers, so the float ones stay in memory.
+
+        A run's steps are a loop, since LLVM would reorder them, if unrolled, until they spill.
+        """
         places = [i * weights.width + place for i in range(len(rows)) for place in weights.places]
-        length, count = self.unpacked_length, weights.run_length // weights.bundle
-
-        def run(number: Dim, place: Dim) -> Run:
-            each = [read(stretch.unpacked, (number * length + step) * weights.width + place) for step in range(length)]
-            return Run([x.bitcast(INT) for x in each[:count]], each[count], each[-1] if self.kernel.zeros else None)
-
+        length, steps = self.unpacked_length, weights.run_length // weights.bundle
         with code.loop(stretch.count) as number:
-            runs = [run(number, place) for place in weights.places]
-            for place, term in zip(places, self._terms(code, weights, runs, rows, stretch.first + number)):
+            starts = [self._start(weights, row, stretch.first + number) for row in rows]
+
+            def vectors(step: Dim) -> list[Expr]:
+                return [read(stretch.unpacked, (number * length + step) * weights.width + at) for at in weights.places]
+
+            stretch.prefetch(number)
+            first = self._step(code, starts, 0, vectors(0), [code.constant(0, INT)] * len(places))
+            dots = [code.variable(as_expr(dot, weights.lane), weights.lane) for dot in first]
+            with code.span(1, steps, steps) as step:
+                before = code.evaluate(*(dot.get() for dot in dots))
+                for dot, after in zip(dots, self._step(code, starts, step, vectors(step), before)):
+                    dot.set(as_expr(after, weights.lane))
+            runs = [Run([], *factors) for factors in zip(*map(vectors, range(steps, length)))]
+            for place, term in zip(
+                places, self._terms(code, starts, runs, code.evaluate(*(dot.get() for dot in dots)))
+            ):
                 code.store(Store(sums, place, read(sums, place) + term))
 
     def _start(self, weights: PackedWeights, row: Dim, number: Dim) -> Dim:
         runs = (weights.point * weights.rows + row) * weights.runs + number
         return runs * (_ELEMENTS + weights.run_length // weights.bundle)
 
+    def _step(
+        self, code: Emitter, starts: Sequence[Dim], step: Dim, bundles: Sequence[Expr], dots: Sequence[Instruction]
+    ) -> list[Instruction]:
+        """Adds the products of one bundle to the integer sums of each row and each vector of columns."""
+        codes, rounded = code.evaluate(*(each.bitcast(INT) for each in bundles)), self.rounded
+        return [
+            code.apply(self.dot, each, *code.evaluate(read(rounded, start + _ELEMENTS + step)), dot)
+            for (start, each), dot in zip(itertools.product(starts, codes), dots)
+        ]
+
     def _terms(
-        self, code: Emitter, weights: PackedWeights, runs: Sequence[Run], rows: Sequence[Dim], number: Dim
+        self, code: Emitter, starts: Sequence[Dim], runs: Sequence[Run], dots: Sequence[Instruction]
     ) -> Iterator[Expr]:
-        """What one run adds to the sum of each row and each vector of columns."""
-        rounded, starts = self.rounded, [self._start(weights, row, number) for row in rows]
-        zero = code.constant(0, INT)
-        dots = [[zero] * len(runs) for _ in rows]
-        for step, bundles in enumerate(zip(*(run.bundles for run in runs))):
-            codes = code.evaluate(*bundles)
-            for start, own in zip(starts, dots):
-                (elements,) = code.evaluate(read(rounded, start + _ELEMENTS + step))
-                own[:] = [code.apply(self.dot, each, elements, dot) for each, dot in zip(codes, own)]
+        """What the integer sums of a run add to the result."""
         factors = [(code.fixed(run.scale), None if run.zero is None else code.fixed(run.zero)) for run in runs]
-        for start, own in zip(starts, dots):
-            size, offset = (code.fixed(read(rounded, start + place).bitcast(FLOAT)) for place in (_STEP, _OFFSET))
-            for (scale, point), dot in zip(factors, own):
-                if self.dot is Code.NIBBLE_DOT:
-                    dot = code.apply(Code.PAIR_DOT, dot, code.constant(_ONES, INT), zero)
-                addend = offset if point is None else code.fixed(offset * point)
-                yield (as_expr(dot, weights.lane).astype(FLOAT) * size + addend) * scale
+        rounded, lane = self.rounded, self.weights.lane
+        for (start, (scale, zero)), dot in zip(itertools.product(starts, factors), dots):
+            size, offset = (read(rounded, start + place).bitcast(FLOAT) for place in (_STEP, _OFFSET))
+            if self.dot is Code.NIBBLE_DOT:
+                dot = code.apply(Code.PAIR_DOT, dot, code.constant(_ONES, INT), code.constant(0, INT))
+            yield (
+                as_expr(dot, lane).astype(FLOAT) * size + (offset if zero is None else code.fixed(offset * zero))
+            ) * scale

@@ -7,11 +7,11 @@ memory, where their tiles read it.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from ostinato._codegen.vector import costs
-from ostinato._codegen.vector.emitter import Emitter
+from ostinato._codegen.vector.emitter import Emitter, MutableExpr
 from ostinato._codegen.vector.int4 import FLOAT, PackedWeights, Run
 from ostinato._ir.kernel import Buffer, Store
 from ostinato._ir.scalar import Expr, scalar
@@ -20,21 +20,23 @@ from ostinato._symbolic.index import volume
 
 # The unpacked weights of a stretch stay in the first-level cache for a whole band of rows.
 _STRETCH_BYTES, _BAND = 20 << 10, 192
+_RUNS_AHEAD = 8
+# With more rows than this, it is quicker to unpack the weights once.
+FEW_ROWS = 2
+
+# For each row, a sum for each vector of a strip.
+Totals = Sequence[Sequence[MutableExpr]]
 
 
 class Arithmetic(Protocol):
-    """The inner loops. Both leave their results in `sums`, which has a strip's width for each of `rows`."""
+    """The inner loops."""
 
     @property
     def weights(self) -> PackedWeights: ...
 
     @property
     def height(self) -> int:
-        """The rows of a tile that reads unpacked weights."""
-
-    @property
-    def few(self) -> int:
-        """With more rows than this, it is quicker to unpack the weights once."""
+        """The most rows for a tile that reads unpacked weights."""
 
     def unpacked(self, run: Run) -> list[Expr]:
         """The vectors of 32-bit lanes that `add_stretch` takes for a run."""
@@ -43,12 +45,15 @@ class Arithmetic(Protocol):
     def unpacked_length(self) -> int:
         """How many those are."""
 
-    def sum_strip(self, code: Emitter, weights: PackedWeights, strip: Dim, rows: Sequence[Dim], sums: Buffer) -> None:
-        """Sums the whole depth, straight from the packed weights."""
+    def add_run(
+        self, code: Emitter, weights: PackedWeights, runs: list[Run], number: Dim, rows: Sequence[Dim], totals: Totals
+    ) -> None:
+        """Straight from the packed weights, to sums in registers."""
 
     def add_stretch(
         self, code: Emitter, weights: PackedWeights, stretch: Stretch, rows: Sequence[Dim], sums: Buffer
-    ) -> None: ...
+    ) -> None:
+        """From unpacked weights, to sums in memory, which have a strip's width for each row."""
 
 
 class Stretch(NamedTuple):
@@ -57,6 +62,8 @@ class Stretch(NamedTuple):
     first: Dim
     count: Dim
     unpacked: Buffer
+    # Takes the number of a run within the stretch, and prefetches that of the next stretch.
+    prefetch: Callable[[Dim], None]
 
 
 def few_rows(code: Emitter, arithmetic: Arithmetic, height: int) -> Dim:
@@ -64,16 +71,22 @@ def few_rows(code: Emitter, arithmetic: Arithmetic, height: int) -> Dim:
     whole = arithmetic.weights
     sums = code.local(height * whole.width, FLOAT)
     with code.when(less_than(0, whole.rows)), whole.shared(code, whole.strips) as (weights, (strip,)):
-        arithmetic.sum_strip(code, weights, strip, _rows(code, weights, 0, height), sums)
+        rows = _rows(code, weights, 0, height)
+        totals = [[code.variable(scalar(0, FLOAT), weights.lane) for _ in weights.places] for _ in rows]
+        with code.loop(weights.runs) as number:
+            weights.prefetch(code, strip, number + _RUNS_AHEAD, level=1)
+            arithmetic.add_run(code, weights, weights.run(code, strip, number), number, rows, totals)
+        for i, own in enumerate(totals):
+            code.store(*(Store(sums, i * weights.width + at, total.get()) for at, total in zip(weights.places, own)))
         with code.span(0, weights.rows, height) as row:
             weights.store(code, row, strip, sums, row * weights.width)
     units = volume(whole.kernel.batch) * whole.strips
     return costs.parts(units, units * height * whole.depth)
 
 
-def many_rows(code: Emitter, arithmetic: Arithmetic) -> Dim:
+def many_rows(code: Emitter, arithmetic: Arithmetic, height: int) -> Dim:
     whole = arithmetic.weights
-    width, height, length = whole.width, arithmetic.height, arithmetic.unpacked_length
+    width, length = whole.width, arithmetic.unpacked_length
     stretches = math.ceil(whole.runs / max(_STRETCH_BYTES // (4 * width * length), 1))
     runs, most = math.ceil(whole.runs / stretches), _BAND // height * height
     sums, unpacked = code.local(most * width, FLOAT), code.local(runs * length * width, FLOAT)
@@ -86,7 +99,10 @@ def many_rows(code: Emitter, arithmetic: Arithmetic) -> Dim:
         with code.loop(size) as row:
             code.store(*(Store(sums, row * width + place, scalar(0, FLOAT)) for place in weights.places))
         with code.loop(ceil_divide(whole.runs, runs)) as number:
-            stretch = Stretch(number * runs, code.remaining(whole.runs, number * runs, runs), unpacked)
+            start, own_runs = number * runs, code.remaining(whole.runs, number * runs, runs)
+            stretch = Stretch(
+                start, own_runs, unpacked, lambda run: weights.prefetch(code, strip, start + own_runs + run, level=2)
+            )
             with code.loop(stretch.count) as run:
                 for place, each in zip(weights.places, weights.run(code, strip, stretch.first + run)):
                     for step, vector in enumerate(arithmetic.unpacked(each)):
