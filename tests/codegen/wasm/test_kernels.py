@@ -29,6 +29,7 @@ from tests.codegen.test_kernels import (  # noqa: F401
 )
 
 DOTS = {Code.PAIR_DOT: (np.int16, np.int16), Code.BYTE_DOT: (np.uint8, np.int8)}
+OTHER_MACHINES_DOTS = Code.NIBBLE_DOT, Code.SIGNED_DOT, Code.SQUARE_DOT
 STORED_TYPES = [*OPERATOR_TYPES, DType.int8, DType.uint8, DType.int16, DType.uint16, DType.float16]
 
 
@@ -38,7 +39,7 @@ def test_those_kernels_use_every_instruction_of_the_loop_form():
     backend = VectorBackend(MACHINE, 1, lambda function: printed.update(each.code for each in users(function.body)))
     for kernel in [*(kernel for kernel, _ in KERNELS.values()), *map(kernels.operators, OPERATOR_TYPES)]:
         steps_of(schedule_for(kernel, backend), "tested_kernel", backend)
-    assert {*Op, *Code} - printed <= {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16, *DOTS}
+    assert {*Op, *Code} - printed <= {Code.PREFETCH, Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16, *DOTS, *OTHER_MACHINES_DOTS}
 
 
 @pytest.mark.parametrize("dot", DOTS, ids=str)

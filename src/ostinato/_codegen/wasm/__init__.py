@@ -6,7 +6,8 @@ from ostinato._codegen.wasm.printer import print_program
 from ostinato._plan.plan import Target
 
 # Of x86's 16 registers, engines keep one to themselves, and a product that is not fused takes another.
-MACHINE = Machine(16, 14, has_pair_dot=True, has_nibble_dot=True)
+# NIBBLE_DOT is left out: it takes int8 operands, which change a language model's text from onnxruntime-web's.
+MACHINE = Machine(16, 14, has_pair_dot=True)
 # The most threads that the player starts by default.
 _CORES = 4
 

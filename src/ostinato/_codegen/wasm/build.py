@@ -22,11 +22,6 @@ _STRICT = {
     "i32x4.relaxed_laneselect": "v128.bitselect",
     "i32x4.relaxed_trunc_f32x4_s": "i32x4.trunc_sat_f32x4_s",
     "i32x4.relaxed_trunc_f32x4_u": "i32x4.trunc_sat_f32x4_u",
-    "i16x8.relaxed_dot_i8x16_i7x16_s": (
-        "local.set $codes local.tee $bytes i32.const 8 i16x8.shl i32.const 8 i16x8.shr_s"
-        " local.get $codes i32.const 255 i16x8.splat v128.and i16x8.mul"
-        " local.get $bytes i32.const 8 i16x8.shr_s local.get $codes i32.const 8 i16x8.shr_u i16x8.mul i16x8.add"
-    ),
 }
 
 
@@ -75,7 +70,7 @@ def _function(source: str, functions: Mapping[str, int], relaxed: bool) -> tuple
     start = text.rindex(")") + 1
     head, body = text[:start], text[start:]
     if not relaxed:
-        head += "(local $addend v128)(local $bytes v128)(local $codes v128)"
+        head += "(local $addend v128)"
         for instruction, replacement in _STRICT.items():
             body = body.replace(instruction, replacement)
     declared = _DECLARATION.findall(head)

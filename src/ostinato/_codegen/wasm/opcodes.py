@@ -48,8 +48,6 @@ _RUNS = {
         0x5A: "v128.store32_lane store64_lane load32_zero",
         0x67: "f32x4.ceil floor trunc nearest",
         0x87: "i16x8.extend_low_i8x16_s extend_high_i8x16_s extend_low_i8x16_u extend_high_i8x16_u shl shr_s shr_u",
-        0x8E: "i16x8.add",
-        0x95: "i16x8.mul",
         0xA0: "i32x4.abs neg",
         0xA3: "i32x4.all_true",
         0xA7: "i32x4.extend_low_i16x8_s extend_high_i16x8_s extend_low_i16x8_u extend_high_i16x8_u shl shr_s shr_u add",
@@ -61,7 +59,6 @@ _RUNS = {
         0x101: "i32x4.relaxed_trunc_f32x4_s relaxed_trunc_f32x4_u",
         0x105: "f32x4.relaxed_madd",
         0x10B: "i32x4.relaxed_laneselect",
-        0x112: "i16x8.relaxed_dot_i8x16_i7x16_s",
     },
 }
 

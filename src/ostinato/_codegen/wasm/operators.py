@@ -65,7 +65,6 @@ _VECTOR = {
     Code.MULTIPLY_ADD: "{a} {b} {c} f32x4.relaxed_madd",
     Code.PAIR_DOT: "{c} {a} {b} i32x4.dot_i16x8_s i32x4.add",
     Code.BYTE_DOT: _BYTE_DOT,
-    Code.NIBBLE_DOT: "{c} {b} {a} i16x8.relaxed_dot_i8x16_i7x16_s i16x8.add",
 }
 
 _TEMPLATES: dict[str, dict[Any, str]] = {

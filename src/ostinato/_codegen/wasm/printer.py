@@ -74,7 +74,7 @@ class _Printer(MemoryWriter):
         match code:
             case Op.SELECT if type == ADDRESS:
                 return self.choose(*operands)
-            case Op() | Code.MULTIPLY_ADD | Code.PAIR_DOT | Code.BYTE_DOT | Code.NIBBLE_DOT:
+            case Op() | Code.MULTIPLY_ADD | Code.PAIR_DOT | Code.BYTE_DOT:
                 return self.operator(code, type, *operands)
             case Code.CONSTANT:
                 return self.constant(type, np.frombuffer(detail, type.dtype.numpy))
