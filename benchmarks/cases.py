@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 TOKENS = {"minilm": 16, "bert": 128}
+# The kernels were developed on these four. The others are timed, and nothing is tuned for them.
 MODELS = (*TOKENS, "resnet50", "mobilenetv2")
 TYPES = {"fp16": "float16", "fp32": "float32"}
 # Two inputs are checked in turn, so a runtime that replays a stale answer fails.

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import lru_cache
 
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Apply
 from ostinato._symbolic.dim import Atom, Axis, Dim, Position, evaluate
 from ostinato._symbolic.index import loops
 from ostinato._symbolic.term import find, substitute
@@ -49,8 +51,6 @@ MAX_MEMBER_DEPTH = 48
 # The most values in a cell, and the most products of the state with a block of weights.
 MAX_CELL_VALUES = 96
 MAX_RECURRENCE_GATES = 4
-# With more rows than this, a step's product fills the device, and larger tiles gain more than a wavefront does.
-MAX_WAVEFRONT_ROWS = 64
 
 # Fusion
 
@@ -78,6 +78,8 @@ MAX_FOLDING_GROWTH = 1 << 24
 COLUMN_ALIGNMENT = 32
 # Longer pointwise kernels gain little from saving a launch, and would only take longer to compile.
 MAX_POINTWISE_TERMS = 400
+# The most steps of all the reductions in one, which are unrolled.
+MAX_JOINED_STEPS = 32
 # Up to this many elements at each point of the free axes, a launch costs more than the points that are masked off.
 MAX_MASKED_POINTS = 1 << 13
 # Every block of a product reads all that its prologue does.
@@ -133,6 +135,14 @@ UNBOUNDED_SELECTION = (16, 8)
 
 # How many readers a kernel counts for, if many of its blocks read the same elements.
 REREADS = 16
+
+
+_FUNCTIONS = frozenset({Op.DIVIDE, Op.REMAINDER, Op.SQRT, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POWER})
+
+
+def operation_count(terms: object) -> int:
+    """What some expressions cost, in simple operations."""
+    return sum(FUNCTION_COST if term.op in _FUNCTIONS else 1 for term in find(terms, Apply))
 
 
 @lru_cache(maxsize=1 << 12)

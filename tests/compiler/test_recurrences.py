@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from ostinato._ir.instructions import Loop, instructions
-from ostinato._ir.kernel import Recurrence
+from ostinato._ir.kernel import Cell
 from tests.compiler.ops.nodes import Weight, node
 from tests.compiler.ops.test_recurrent import GATES
 from tests.compiler.oracle import agree_at_every_stage
@@ -34,24 +34,22 @@ def scanned_cell(update="h1 = Tanh(s)", row="y = Relu(h1)"):
     return build(text, w=normal(8, 8) / 3), {"h0": normal(2, 8), "xs": normal(5, 2, 8)}
 
 
-def shape_of(program):
-    """Whether it has a Recurrence, and the number of kernels in each of its loops."""
-    loops = [each for each in instructions(program.body) if isinstance(each, Loop)]
-    nodes = [each for segment in program.segments for each in segment.nodes]
-    return any(isinstance(each.kernel, Recurrence) for each in nodes), [len(each.body[0].nodes) for each in loops]
+def is_one_cell(program):
+    (loop,) = (each for each in instructions(program.body) if isinstance(each, Loop))
+    return [type(each.kernel) for each in loop.body[0].nodes] == [Cell]
 
 
 @pytest.mark.parametrize("operator", GATES)
-@pytest.mark.parametrize(("device", "expected"), [("cuda", (True, [])), ("webgpu", (False, [1]))])
-def test_a_recurrent_layer_is_one_kernel(operator, device, expected):
+@pytest.mark.parametrize("device", ["cuda", "webgpu"])
+def test_a_recurrent_layer_is_one_kernel_a_step(operator, device):
     model, feed = layer(operator, None, 3, 6)
-    assert shape_of(agree_at_every_stage(model, device, feed)) == expected
+    assert is_one_cell(agree_at_every_stage(model, device, feed))
 
 
 @pytest.mark.parametrize("row", ["y = Relu(h1)", "y = Identity(h)", "y = Sub(h1, x)"])
 def test_a_cell_that_is_spelt_as_a_scan_is_matched(row):
     model, feed = scanned_cell(row=row)
-    assert shape_of(agree_at_every_stage(model, "cuda", feed)) == (True, [])
+    assert is_one_cell(agree_at_every_stage(model, "cuda", feed))
 
 
 @pytest.mark.parametrize(
@@ -63,9 +61,9 @@ def test_a_cell_that_is_spelt_as_a_scan_is_matched(row):
         {"row": "y = MatMul(h1, w)"},
     ],
 )
-def test_other_cells_stay_loops(cell):
+def test_other_cells_keep_their_kernels(cell):
     model, feed = scanned_cell(**cell)
-    assert not shape_of(agree_at_every_stage(model, "cuda", feed))[0]
+    assert not is_one_cell(agree_at_every_stage(model, "cuda", feed))
 
 
 @pytest.mark.parametrize("operator", GATES)

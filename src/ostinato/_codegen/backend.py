@@ -111,10 +111,9 @@ class Hardware:
     prologue_rows: int = 0
     # Whether a product's stores can be masked by column at no cost, and read NextSum. Horizontal fusion needs both.
     masks_columns: bool = False
-    # Whether the blocks of a launch start in order and may wait for earlier ones, so that a Recurrence is one launch.
-    has_wavefronts: bool = False
-    # Without wavefronts, the most rows for which a Recurrence is worth one untiled launch at each step.
-    recurrence_rows: int = 0
+    # The most rows for which a recurrent cell is best taken as plain reductions, and whether more have a tiled kernel.
+    untiled_cell_rows: int = 0
+    tiles_cells: bool = False
     # The widest values that a tile of attention can sum. Wider ones are taken in slices.
     attention_width: int = 256
     # With more keys than this, attention takes the tiles that its mask leaves alone without evaluating it.

@@ -3,7 +3,7 @@
 There are ten forms. Every group of axes is ordered outermost first and may be empty, which is one iteration. Any
 extent may be 0 at run time. An offset counts elements and is in range wherever the axes are and its mask holds.
 Offsets are mostly affine in the axes, but may hold any atom. No buffer that is stored to overlaps another, and only a
-`Serial` kernel or a step of a `Recurrence` reads one that it stores to.
+`Serial` kernel or a `Cell` reads one that it stores to.
 """
 
 from __future__ import annotations
@@ -261,16 +261,14 @@ class Fixpoint(Kernel):
         return carried(self.start)
 
 
-class Recurrence(Kernel):
-    """Makes its `initial` stores at each `point`, and then its stores at each point for each `step`, in order.
+class Cell(Kernel):
+    """One step of a recurrent layer. It makes its stores at each `point`, all to one buffer, the `history`.
 
-    All go to the `history`, and a step may read there what the one before it stored. Each Reduction sums `left * right`
-    over `depth`. They share `left`, which reads the history and does not use `column`. Each `right` reads weights, and
-    uses neither `rows` nor `step`. `column` and `depth` have one constant extent.
+    It reads the earlier state there, and never what it stores. Each Reduction sums `left * right` over `depth`, in
+    float32. They share `left`, which reads the history and does not use `column`. Each `right` reads weights, and does
+    not use `rows`. `column` and `depth` have one constant extent.
     """
 
-    initial: tuple[Store, ...]
-    step: Axis
     batch: Axes
     rows: Axes
     column: Axis
@@ -279,10 +277,6 @@ class Recurrence(Kernel):
     @property
     def point(self) -> Axes:
         return (*self.batch, *self.rows, self.column)
-
-    @property
-    def width(self) -> int:
-        return evaluate(self.column.extent, {})
 
     @property
     def history(self) -> Buffer:
@@ -298,12 +292,19 @@ class Recurrence(Kernel):
 
     @property
     def rights(self) -> list[Read]:
-        return [
-            read
-            for each in self.sums
-            for read in each.body.children
-            if isinstance(read, Read) and read is not self.left
-        ]
+        factors = (factor for each in self.sums for factor in each.body.children)
+        return [factor for factor in factors if isinstance(factor, Read) and factor is not self.left]
+
+    def decomposed(self) -> Rowwise:
+        """The same work without tiling, which suits few rows."""
+        return Rowwise(self.stores, self.point, (self.depth,), False)
+
+
+class Recurrence(Kernel):
+    """Stores an initial state at each point of `cell`, and then runs that for each `step`. No back end sees one."""
+
+    step: Axis
+    cell: Cell
 
 
 class Contraction(Kernel):

@@ -18,6 +18,7 @@ from ostinato._ir.kernel import (
     Attention,
     Axes,
     Buffer,
+    Cell,
     Contraction,
     Fixpoint,
     Kernel,
@@ -60,6 +61,8 @@ def run(kernel: Kernel, arrays: Mapping[Buffer, Array], values: Mapping[str, int
                 for step in itertools.product(*(range(space.extents[axis]) for axis in steps)):
                     space.known = {axis: np.array(i) for axis, i in zip(steps, step)}
                     space.store(stores, axes)
+            case Cell(stores):
+                space.store(stores, kernel.point)
             case Recurrence():
                 _recur(kernel, space)
             case Fixpoint():
@@ -87,10 +90,10 @@ def _with_prologue(kernel: WithPrologue, arrays: Mapping[Buffer, Array], space: 
 
 
 def _recur(kernel: Recurrence, space: _Space) -> None:
-    space.store(kernel.initial, kernel.point)
+    space.store(kernel.stores, kernel.cell.point)
     for step in range(space.extents[kernel.step]):
         space.known = {kernel.step: np.array(step)}
-        space.store(kernel.stores, kernel.point)
+        space.store(kernel.cell.stores, kernel.cell.point)
 
 
 def _settle(kernel: Fixpoint, space: _Space) -> None:

@@ -10,6 +10,7 @@ from ostinato._ir.instructions import Assign, Branch, Check, Loop, Raise, is_run
 from ostinato._ir.kernel import (
     Attention,
     Axes,
+    Cell,
     Contraction,
     Fixpoint,
     Kernel,
@@ -203,9 +204,11 @@ def _axis_problems(kernel: Kernel) -> Iterator[str]:
             yield from _unbound([*stores, body], (*rows, column))
         case Serial(stores, axes, steps):
             yield from _unbound(stores, axes + steps)
-        case Recurrence(stores, initial, step):
-            yield from _unbound(initial, kernel.point)
-            yield from _unbound(stores, (step, *kernel.point))
+        case Cell(stores):
+            yield from _unbound(stores, kernel.point)
+        case Recurrence(stores, step, cell):
+            yield from _unbound(stores, cell.point)
+            yield from _unbound(cell.stores, (step, *cell.point))
         case Fixpoint(stores, axes, start, step, unsettled):
             yield from _unbound((*stores, *start, *step, unsettled), axes)
             if carried(step) != carried(start) or find(start, Carried) or {*find(kernel, Carried)} - {*carried(start)}:

@@ -160,7 +160,7 @@ def _prelude():
             setattr(prelude, name, value.rewrite())
     prelude.libdevice = SimpleNamespace(**{name: _elementwise(function) for name, function in _LIBRARY.items()})
     prelude.globaltimer = lambda: tl.full((), time.perf_counter_ns(), tl.int64)
-    prelude.gdc_launch_dependents = prelude.prefetch = prelude.sleep = lambda *pointers: None
+    prelude.gdc_launch_dependents = prelude.prefetch = lambda *pointers: None
     prelude.prefetch_lines = lambda pointers, mask=True: None
     prelude.quick_exp2 = _elementwise(np.exp2)
     prelude.round_tf32 = _elementwise(lambda x: np.where(np.isfinite(x), (x.view("u4") + 0x1000).view("f4"), x))

@@ -14,7 +14,7 @@ from ostinato._devices.cuda import target_for
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Pointwise, Reduction, Rowwise, in_symbols
 from ostinato._ir.operators import Op
-from ostinato._ir.schedule import Schedule
+from ostinato._ir.schedule import Case, Launch, Schedule
 from ostinato._symbolic.dim import Axis
 from tests.codegen import harness, kernels
 from tests.codegen.harness import check, check_operators, compare, execute, steps, suitable, with_tile
@@ -81,6 +81,13 @@ def test_a_tile_of_two_panels_covers_each_column_once(device, columns):
     kernel = kernels.product(HALF, HALF, rows=70, columns=columns)
     for each in kernel, kernels.merged_products():
         check(device, each, 9, schedule=with_tile(each, device.description.target, Tile(64, 96, 32, 4, 3)))
+
+
+@pytest.mark.parametrize("size", [3, 7])
+def test_a_lane_may_take_neighbouring_windows(device, size):
+    kernel = kernels.depthwise(size)
+    launch = Launch(kernel, (pointwise.Tile(128, 4, jam=2),))
+    check(device, kernel, 5, schedule=Schedule(kernel.buffers, (Case((launch,), is_final=True),)))
 
 
 def test_two_bodies_share_one_frame(device, monkeypatch):

@@ -10,12 +10,12 @@ from typing import Any
 from ostinato._codegen.backend import Bucket, FlashDecoding, Hardware, Timing
 from ostinato._codegen.triton import (
     attention,
+    cell,
     contraction,
     fixpoint,
     flash_decoding,
     gemv,
     pointwise,
-    recurrence,
     rowwise,
     tiles,
 )
@@ -23,15 +23,14 @@ from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.factors import factors_of, operand_type
 from ostinato._codegen.triton.frame import Body, framed
 from ostinato._codegen.triton.index_width import MAX_32_BIT_INDEX, largest_index
-from ostinato._heuristics import typical
 from ostinato._ir.kernel import (
     Attention,
     Buffer,
+    Cell,
     Fixpoint,
     Kernel,
     Pointwise,
     Product,
-    Recurrence,
     Rowwise,
     Scan,
     Serial,
@@ -40,7 +39,6 @@ from ostinato._ir.kernel import (
 from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Variant
 from ostinato._symbolic.dim import bounds
-from ostinato._symbolic.index import volume
 
 
 class TritonBackend:
@@ -68,7 +66,8 @@ class TritonBackend:
             timing=Timing(partial(tiles.best_time, chip=chip), launch=1.1, partial_sums=1.0),
             prologue_rows=16,
             masks_columns=True,
-            has_wavefronts=True,
+            untiled_cell_rows=8,
+            tiles_cells=True,
             unmasked_keys=attention.MANY_KEYS,
         )
 
@@ -76,16 +75,9 @@ class TritonBackend:
         return operand_type(product) is not None
 
     def tile(self, kernel: Kernel, bucket: Bucket, scratch: int) -> Sequence[Launch]:
-        if isinstance(kernel, Recurrence):
-            start, mark, wavefront = recurrence.stages(kernel)
-            few, many = (self._launch(each, Bucket(points=typical(volume(each.axes)))) for each in (start, mark))
-            return [replace(few, stage="start"), replace(many, stage="mark"), self._launch(wavefront, bucket)]
-        return [self._launch(kernel, bucket)]
-
-    def _launch(self, kernel: Kernel, bucket: Bucket) -> Launch:
         candidates = tuple(dict.fromkeys(self._tiles(kernel, bucket)))[: self.chip.candidates]
         packings = factors_of(kernel, self.chip).packings if isinstance(kernel, Product | WithPrologue) else {}
-        return Launch(kernel, candidates, packings=packings)
+        return [Launch(kernel, candidates, packings=packings)]
 
     def emit(self, launch: Launch, tile: Any, name: str, arguments: Sequence[Buffer], large: bool) -> Variant:
         low, high = bounds(largest := largest_index(launch.kernel))
@@ -101,8 +93,8 @@ class TritonBackend:
                 return pointwise.body(kernel, tile)
             case Fixpoint():
                 return fixpoint.body(kernel, tile)
-            case Recurrence():
-                return recurrence.body(kernel, tile)
+            case Cell():
+                return cell.body(kernel, tile)
             case Rowwise() | Scan():
                 return rowwise.body(kernel, tile)
             case Attention():
@@ -117,8 +109,8 @@ class TritonBackend:
                 return pointwise.tiles(kernel, bucket, self.chip)
             case Fixpoint():
                 return [fixpoint.TILE]
-            case Recurrence():
-                return recurrence.tiles(kernel, bucket, self.chip)
+            case Cell():
+                return cell.tiles(kernel, bucket, self.chip)
             case Rowwise() | Scan():
                 return rowwise.tiles(kernel, bucket)
             case Attention():

@@ -28,7 +28,7 @@ def body(product: Factors, tile: Tile) -> Body:
         **dict(tiles[:: -1 if tile.by_columns else 1]),
         "part": volume(product.parts),
     }
-    return Body(product.kernel, counts, partial(_write, product, tile), tile.warps, tile.stages)
+    return Body(product.kernel, counts, partial(_write, product, tile), tile.warps, tile.stages, tile.registers)
 
 
 def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""A cost model: the microseconds that a product's kernel adds to a replay.
+"""A cost model: the microseconds that a small product's kernel adds to a replay.
 
 The constants are a least-squares fit to kernels that were timed in place on an H100, as the autotuner times them. Its
 mean error is a tenth, which is enough to rank tiles.
@@ -27,6 +27,7 @@ class Tile:
     stages: int = 1
     sliced: bool = False
     by_columns: bool = False
+    registers: int = 255
 
     def spans_depth(self, itemsize: int) -> bool:
         """Whether all of a gemv's threads lie along the depth, so that each has weights of every column."""
@@ -51,6 +52,13 @@ class Problem:
     # The quantised weights that a lane takes in one load, or 0 for plain ones.
     run: int = 0
     paired: bool = False
+    # Of the epilogue, for each result.
+    operations: int = 0
+
+    @property
+    def overflows_cache(self) -> bool:
+        """Whether the right operand is the larger, and would not stay in the L2 cache while the rest streams by."""
+        return 128 < self.rows < self.columns and self.columns * self.depth * self.itemsize > 16 << 20
 
     def blocks(self, tile: Tile) -> int:
         return self.batch * math.ceil(self.rows / tile.rows) * math.ceil(self.columns / tile.columns) * self.parts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
 
 from ostinato._codegen.triton.indices import Indices
 from ostinato._codegen.triton.operators import TAKES_LITERALS, in_memory, literal, operation, type_name, typed
@@ -32,6 +32,17 @@ class Expressions(Indices):
     def __init__(self, wide: bool) -> None:
         super().__init__(wide)
         self.quick = False
+        self._reports: list[str] = []
+
+    @contextmanager
+    def scope(self, header: str | None = None) -> Iterator[None]:
+        """Faults are reported at its end, since no load can move ahead of a store."""
+        outer, self._reports = self._reports, []
+        with super().scope(header):
+            yield
+            for line in self._reports:
+                self.line(line)
+        self._reports = outer
 
     def value(self, expr: Expr) -> Value:
         # Children first, so that a long chain of operators does not recurse.
@@ -41,23 +52,18 @@ class Expressions(Indices):
                 self.known[term] = value if value.text.isidentifier() else self.assign(_name(term), value)
         return self.known[expr]
 
-    def load(self, read: Read, name: str = "loaded", **how: Any) -> Value:
-        if Loaded(read) not in self.known:
-            self.known[Loaded(read)] = self.assign(name, self.loading(read, **how))
-        return self.known[Loaded(read)]
-
-    def loading(
-        self, read: Read, padded: bool = False, across: Iterable[TileAxis] = (), volatile: bool = False
-    ) -> Value:
-        """The call that loads. Lanes past an edge hold 0 if `padded`, and anything otherwise.
+    def load(self, read: Read, name: str = "loaded", padded: bool = False, across: Iterable[TileAxis] = ()) -> Value:
+        """Lanes past an edge hold 0 if `padded`, and anything otherwise.
 
         Each lane of the tile axes in `across` loads it separately, which saves broadcasting it through shared memory.
         """
-        repeated = Value("", frozenset(across))
-        arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
-        if mask:
-            mask += ", other=0" * (padded or bool(read.mask))
-        return derived(f"tl.load({arguments}{mask}{', volatile=True' * volatile})", arguments)
+        if Loaded(read) not in self.known:
+            repeated = Value("", frozenset(across))
+            arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
+            if mask:
+                mask += ", other=0" * (padded or bool(read.mask))
+            self.known[Loaded(read)] = self.assign(name, derived(f"tl.load({arguments}{mask})", arguments))
+        return self.known[Loaded(read)]
 
     def load_early(self, roots: object, weights_only: bool, across: Sequence[TileAxis] = ()) -> None:
         """Starts every load that needs nothing but the axes bound so far."""
@@ -110,17 +116,20 @@ class Expressions(Indices):
     def identity(self, reduction: Reduction) -> Value:
         return self.value(scalar(identity(reduction.op, reduction.dtype), reduction.dtype))
 
-    def reduction(self, reduction: Reduction) -> Value:
-        """Every lane loops over the reduced axes on its own."""
-        self.hoist(reduction.body, reduction.axes)
-        tile_axes = [self.tile_axes[axis] for axis in free_axes(reduction)]
-        result = self.start_reduction(reduction, [each for each in tile_axes if each.dimension is not None])
-        for step in self._steps(reduction):
-            self.bind("window", reduction.axes, step)
-            self.line(
-                f"{result} = {operation(reduction.op, reduction.dtype, [result.text, self.value(reduction.body).text])}"
-            )
-        return result
+    def reduce(self, reductions: Sequence[Reduction]) -> None:
+        """Every lane loops over the reduced axes on its own. The reductions have the same axes, and share the loop."""
+        first = reductions[0]
+        self.hoist(tuple(each.body for each in reductions), first.axes)
+        spans = ([self.tile_axes[axis] for axis in free_axes(each)] for each in reductions)
+        totals = [
+            self.start_reduction(each, [tiled for tiled in span if tiled.dimension is not None])
+            for each, span in zip(reductions, spans)
+        ]
+        for step in self._steps(first):
+            self.bind("window", first.axes, step)
+            for each, total in zip(reductions, totals):
+                self.line(f"{total} = {operation(each.op, each.dtype, [total.text, self.value(each.body).text])}")
+        self.known.update(zip(reductions, totals))
 
     def _steps(self, reduction: Reduction) -> Iterator[str]:
         """Yields from inside a loop. A length that is looked up ends it when the last lane is done."""
@@ -153,11 +162,12 @@ class Expressions(Indices):
             case Read(buffer=buffer):
                 return _converted(self.load(expr), in_memory(buffer.dtype), expr.dtype)
             case Reduction():
-                return self.reduction(expr)
+                self.reduce([expr])
+                return self.known[expr]
             case Checked(value=value, valid=valid):
                 failed = derived(f"~{self.value(valid)}", self.value(valid))
                 pointer, mask = self._address(None, 0, [failed])
-                self.line(f"tl.store({pointer}, {expr.code}{mask})")
+                self._reports.append(f"tl.store({pointer}, {expr.code}{mask})")
                 return self.value(value)
             case Apply(op=Op.CAST, operands=(operand,)):
                 return _converted(self.value(operand), operand.dtype, expr.dtype)

@@ -15,7 +15,7 @@ from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.expressions import Expressions
 from ostinato._codegen.triton.operators import pointer_name
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Buffer, Contraction, Kernel, Recurrence, Size, WithPrologue
+from ostinato._ir.kernel import Buffer, Cell, Contraction, Kernel, Size, WithPrologue
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply
 from ostinato._plan.plan import Program, Variant
@@ -121,7 +121,7 @@ _STEPS = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.REMAINDER})
 def _tolerates_rounding(kernel: Kernel, chip: Chip) -> bool:
     """Whether results have far fewer bits than float32, and no step function could magnify a last-bit error."""
     coarse = {DType.float16, DType.bfloat16} | (
-        {DType.float32} if chip.tf32 and isinstance(kernel, Contraction | WithPrologue | Recurrence) else set()
+        {DType.float32} if chip.tf32 and isinstance(kernel, Contraction | WithPrologue | Cell) else set()
     )
     steps = (
         term.op in _STEPS or (term.op is Op.CAST and term.dtype.is_integer and term.operands[0].dtype.is_float)

@@ -11,26 +11,34 @@ from functools import partial, reduce
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Block, Body, Writer
+from ostinato._codegen.triton.indices import divides
 from ostinato._heuristics import typical
-from ostinato._ir.kernel import Axes, Pointwise, Reduction, Serial, free_axes, in_symbols
+from ostinato._ir.kernel import Axes, Pointwise, Read, Reduction, Serial, free_axes, in_symbols
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._symbolic.dim import Axis, bounds, ceil_divide, known_factor, power_of_two
 from ostinato._symbolic.index import volume
+from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, find, substitute, transform
 
 # The most steps of a window that are unrolled, so that their loads are in flight together.
-_UNROLLED = 25
+_UNROLLED = 32
+# How many neighbours a lane may take, while each multiprocessor still has this many lanes.
+_JAMS, _JAMMED_POINTS = (4, 2), 1024
 # A transposition of up to this many points takes a launch's time however it reads. So many elements fill a sector.
 _FEW_POINTS, _SECTOR = 1 << 16, 8
 
 
 @dataclass(frozen=True)
 class Tile:
-    """With several `rows`, it also spans the transposed axis. Triton then turns the tile in shared memory."""
+    """With several `rows`, it also spans the transposed axis. Triton then turns the tile in shared memory.
+
+    A lane takes `jam` neighbours along an axis on which a window slides, and loads what they share once.
+    """
 
     points: int
     warps: int
     rows: int = 1
+    jam: int = 1
 
 
 def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
@@ -49,7 +57,9 @@ def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
     least = 512 if find(kernel, Reduction) else 128
     likeliest = Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), least), widest), 4)
     shapes = (128, 4), (256, 4), (512, 4), (1024, 4), (256, 1), (512, 2), (512, 8), (2048, 8)
-    return [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
+    plain = [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
+    jams = (jam for jam in _JAMS if points // jam >= _JAMMED_POINTS * chip.multiprocessors and _jammed(kernel, jam))
+    return [*(Tile(512, 4, jam=jam) for jam in itertools.islice(jams, 1)), *plain]
 
 
 def _side(axis: Axis) -> int:
@@ -78,8 +88,10 @@ def body(kernel: Pointwise | Serial, tile: Tile) -> Body:
             "tile": ceil_divide(last.extent, tile.points),
         }
         return Body(kernel, squares, partial(_write_square, kernel, outer, across, tile), tile.warps)
-    counts = {"tile": ceil_divide(volume(kernel.axes), tile.points)}
-    return Body(kernel, counts, partial(_write, transform(kernel, _unroll), tile), tile.warps)
+    unrolled = _jammed(kernel, tile.jam) if tile.jam > 1 else transform(kernel, _unroll)
+    assert unrolled is not None
+    counts = {"tile": ceil_divide(volume(unrolled.axes), tile.points)}
+    return Body(kernel, counts, partial(_write, unrolled, tile), tile.warps)
 
 
 def _write(kernel: Pointwise | Serial, tile: Tile, code: Writer, block: Block) -> Iterator[None]:
@@ -93,6 +105,8 @@ def _write(kernel: Pointwise | Serial, tile: Tile, code: Writer, block: Block) -
     else:
         code.load_early(kernel.stores, weights_only=True)
         yield
+        if tile.jam > 1 and (loops := find(kernel.stores, Reduction)):
+            code.reduce(loops)
         code.store(kernel.stores)
 
 
@@ -104,6 +118,24 @@ def _write_square(
     code.bind_tile("point", kernel.axes[-1:], block.place["tile"], tile.points, 1)
     yield
     code.store(kernel.stores)
+
+
+@memoized
+def _jammed(kernel: Pointwise | Serial, count: int) -> Pointwise | None:
+    """Unroll and jam, along the axis where that saves the most loads. None unless it saves a third of them."""
+    sums = find(kernel, Reduction)
+    if not isinstance(kernel, Pointwise) or len(sums) != 1 or sums[0].length is not None or kernel.can_fault:
+        return None
+    unrolled = transform(kernel, _unroll)
+
+    def along(axis: Axis) -> Pointwise:
+        group = Axis(axis.extent // count, axis.name)
+        lanes = (substitute(unrolled.stores, {axis: count * group + lane}) for lane in range(count))
+        return Pointwise(sum(lanes, ()), tuple(group if each is axis else each for each in kernel.axes))
+
+    slides = (axis for axis in kernel.axes[:-1] if divides(count, axis.extent))
+    best = min(map(along, slides), key=lambda jammed: len(find(jammed, Read)), default=None)
+    return best if best and 3 * len(find(best, Read)) <= 2 * count * len(find(unrolled, Read)) else None
 
 
 def _unroll(term: Term) -> Term:

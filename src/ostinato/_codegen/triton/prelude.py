@@ -75,20 +75,6 @@ def quick_tanh(x):
 
 
 @triton.jit
-def is_pending(state):
-    """Whether any element still has all its bits set."""
-    bits = state.to(tl.uint32, bitcast=True)
-    if len(bits.shape) > 0:
-        bits = tl.reduce(bits, None, greater)
-    return bits == 0xFFFFFFFF
-
-
-@triton.jit
-def sleep():
-    tl.inline_asm_elementwise("nanosleep.u32 100; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def round_tf32(x):
     """Rounds to nearest. Tensor cores would truncate, and that bias adds up over the layers of a model."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)

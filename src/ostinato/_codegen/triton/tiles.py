@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ostinato._codegen.backend import Bucket
+from ostinato._codegen.triton import costs, large_tiles
 from ostinato._codegen.triton.chip import Chip
-from ostinato._codegen.triton.costs import Problem, Tile, microseconds
+from ostinato._codegen.triton.costs import Problem, Tile
 from ostinato._codegen.triton.factors import QuantizedWeights, factors_of
 from ostinato._dtypes import DType
-from ostinato._heuristics import typical
+from ostinato._heuristics import operation_count, typical
 from ostinato._ir.kernel import NextSum, Product, WithPrologue
 from ostinato._symbolic.dim import power_of_two
 from ostinato._symbolic.index import volume
@@ -22,8 +23,6 @@ from ostinato._symbolic.term import find
 
 # From this depth on, the parts of a split may have unequal numbers of steps.
 _DEEP = 8192
-# The bytes of an operand that stay in the L2 cache while the other operand and the result stream through it.
-_CACHED = 16 << 20
 
 
 def best_time(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> float:
@@ -51,14 +50,22 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
         prologue=isinstance(kernel, WithPrologue),
         run=factors.right.run if isinstance(factors.right, QuantizedWeights) else 0,
         paired=bool(find(factors.stores, NextSum)),
+        operations=operation_count(factors.stores),
     )
+
+
+def microseconds(problem: Problem, tile: Tile, chip: Chip) -> float:
+    return (large_tiles if large_tiles.suit(problem, chip) else costs).microseconds(problem, tile, chip)
 
 
 @memoized
 def ranked(problem: Problem, chip: Chip) -> list[Tile]:
     """The fastest first. Only two tiles of each shape are kept, so that the autotuner's candidates differ."""
+    if large_tiles.suit(problem, chip):
+        tiles = [tile for tile in large_tiles.tiles(problem, chip) if problem.is_even(tile)]
+        return sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))
     gemv = list(_for_gemv(replace(problem, parts=1)))
-    tiles = gemv * (problem.parts == 1) if gemv else _for_tensor_cores(problem, chip)
+    tiles = gemv * (problem.parts == 1) if gemv else list(_for_tensor_cores(problem, chip))
     shapes: dict[object, list[Tile]] = defaultdict(list)
     for tile in (ordered := sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))):
         shapes[tile.rows, tile.columns, tile.stages == 1].append(tile)
@@ -106,9 +113,8 @@ def _shapes(problem: Problem, chip: Chip) -> Iterator[Tile]:
     widest, deepest = (256, 512 // problem.itemsize) if problem.tensor_cores else (64, 32)
     depths = sides(problem.depth, deepest, max(32 // problem.itemsize, 16))[-4:]
     shapes = sides(problem.rows, min(widest, 128)), sides(problem.columns, widest), depths, (2, 4, 8)
-    by_columns = 128 < problem.rows < problem.columns and problem.columns * problem.depth * problem.itemsize > _CACHED
     for rows, columns, depth, warps in itertools.product(*shapes):
-        tile, area = Tile(rows, columns, depth, warps, by_columns=by_columns), rows * columns
+        tile, area = Tile(rows, columns, depth, warps, by_columns=problem.overflows_cache), rows * columns
         suits = {2: area <= 512 and not problem.prologue, 4: area <= 128 * 128, 8: area >= 64 * 64 or problem.prologue}
         if (
             (problem.is_even(tile) or problem.depth >= _DEEP)

@@ -63,7 +63,7 @@ class WgslBackend:
             },
             timing=None if target.architecture == SOFTWARE else Timing(self._time, launch=2.12, partial_sums=0.39),
             masks_columns=True,
-            recurrence_rows=16,
+            untiled_cell_rows=16,
         )
 
     def can_tile(self, product: Product) -> bool:

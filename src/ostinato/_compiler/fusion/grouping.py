@@ -12,19 +12,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ostinato._compiler.context import Context
-from ostinato._heuristics import FREE_OPERATIONS, FUNCTION_COST, LAUNCH_COST, MAX_KERNEL_DEPTH, STORE_COST, typical
+from ostinato._heuristics import FREE_OPERATIONS, LAUNCH_COST, MAX_KERNEL_DEPTH, STORE_COST, operation_count, typical
 from ostinato._ir.graph import Graph
 from ostinato._ir.kernel import Axes
 from ostinato._ir.loops import invert
-from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Attention, Convolution, GroupedMatMul, MatMul, QuantizedMatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.index import MAX_NESTING, at, extents, loops, nesting, volume
 from ostinato._symbolic.term import find, walk
-
-_FUNCTIONS = frozenset({Op.DIVIDE, Op.REMAINDER, Op.SQRT, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POWER})
 
 
 @dataclass(eq=False)
@@ -136,7 +133,7 @@ class _Grouping:
             return "its user does not run over the same rows"
         size = typical(value.size)
         saved = LAUNCH_COST + (STORE_COST * size if isinstance(use.group.root, Map) else 0)
-        repeated = (typical(volume(use.group.domain)) - size) * _operations(value)
+        repeated = (typical(volume(use.group.domain)) - size) * operation_count(value.body)
         is_cheap = repeated <= (0 if value.is_constant else saved)
         return None if is_cheap else "its user reads each element many times, so storing it is cheaper"
 
@@ -191,15 +188,13 @@ def _free(values: Iterable[Value]) -> set[Value]:
     on_index: dict[Value, int] = {}
     for value in values:
         if isinstance(value, Map):
-            cost = _operations(value) + sum(on_index.get(operand, FREE_OPERATIONS + 1) for operand in value.operands)
+            cost = operation_count(value.body) + sum(
+                on_index.get(operand, FREE_OPERATIONS + 1) for operand in value.operands
+            )
             on_index[value] = min(cost, FREE_OPERATIONS + 1)
             if isinstance(value.body, Load) or cost <= FREE_OPERATIONS:
                 free.add(value)
     return free
-
-
-def _operations(value: Map) -> int:
-    return sum(FUNCTION_COST if term.op in _FUNCTIONS else 1 for term in find(value.body, Apply))
 
 
 def _statistics(values: Iterable[Value]) -> dict[Value, Shape]:

@@ -12,7 +12,19 @@ from ostinato._compiler.fusion.layout import Buffers, Order, Placement, innermos
 from ostinato._dtypes import Array
 from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
-from ostinato._ir.kernel import Axes, Buffer, Contraction, Kernel, Pointwise, Read, Reduction, Rowwise, Serial, Store
+from ostinato._ir.kernel import (
+    Axes,
+    Buffer,
+    Cell,
+    Contraction,
+    Kernel,
+    Pointwise,
+    Read,
+    Reduction,
+    Rowwise,
+    Serial,
+    Store,
+)
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import (
     Attention,
@@ -97,8 +109,8 @@ def recurrence(tensor: Recurrence, first: Sequence[Expr], following: tuple[Expr,
     weighted = loops([read.offset for read in find(tuple(sums), Read)])
     batch, rows = (tuple(axis for axis in outer if (axis in weighted) == uses) for uses in (True, False))
     earlier = {each: result.read((step, each.part, *each.index)) for each in find(following, Earlier)}
-    steps = stores(step + 1, substitute(following, earlier))
-    return kernels.Recurrence(steps, stores(0, first), step, batch, rows, column, sums[0].axes[0])
+    cell = Cell(stores(step + 1, substitute(following, earlier)), batch, rows, column, sums[0].axes[0])
+    return kernels.Recurrence(stores(0, first), step, cell)
 
 
 def scatter(tensor: Scatter, result: Placement, writes: Sequence[Write]) -> Kernel:

@@ -11,7 +11,7 @@ from functools import cache, partial
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
 from ostinato._dtypes import DType
-from ostinato._heuristics import MAX_CELL_VALUES, MAX_RECURRENCE_GATES, MAX_WAVEFRONT_ROWS
+from ostinato._heuristics import MAX_CELL_VALUES, MAX_RECURRENCE_GATES
 from ostinato._ir.graph import Graph, Loop, Result
 from ostinato._ir.kernel import Reduction, free_axes
 from ostinato._ir.operators import Op
@@ -32,7 +32,7 @@ class _Mismatch(Exception):
 
 def match_recurrences(graph: Graph, context: Context) -> Graph:
     hardware = context.hardware
-    if not (hardware.has_wavefronts or hardware.recurrence_rows):
+    if not hardware.untiled_cell_rows:
         return graph
 
     @cache
@@ -144,8 +144,8 @@ def _require_tileable(whole: Recurrence, hardware: Hardware) -> None:
     if not (isinstance(column, Axis) and isinstance(column.extent, int)):
         raise _Mismatch("the width of its state is not known")
     weighted = loops([i for _, weight in factors for load in find(weight, Load) for i in load.index])
-    fewest, most = bounds(volume([axis for axis in loops(point[:-1]) if axis not in weighted]))
-    if fewest > MAX_WAVEFRONT_ROWS if hardware.has_wavefronts else most > hardware.recurrence_rows:
+    rows = volume([axis for axis in loops(point[:-1]) if axis not in weighted])
+    if not hardware.tiles_cells and bounds(rows)[1] > hardware.untiled_cell_rows:
         raise _Mismatch("it may have so many rows that a tiled product at each step is faster")
     if len(whole.operands) >= hardware.max_buffers:
         raise _Mismatch("the kernel would take too many buffers")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ostinato._compiler.context import Context
-from ostinato._heuristics import MAX_MASKED_POINTS, MAX_POINTWISE_TERMS, SHORT_REDUCTION
+from ostinato._heuristics import MAX_JOINED_STEPS, MAX_MASKED_POINTS, MAX_POINTWISE_TERMS
 from ostinato._ir.kernel import Axes, Buffer, Pointwise, Read, Reduction, Store
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode, joined_origins
 from ostinato._ir.scalar import Computed, masked
@@ -45,7 +45,7 @@ def _joined(first: KernelNode, second: KernelNode, dead: Collection[Buffer], max
     if not (isinstance(one, Pointwise) and isinstance(two, Pointwise)):
         return ""
     if sums := find((one, two), Reduction):
-        is_short = all(bounds(volume(each.axes))[1] <= SHORT_REDUCTION for each in sums)
+        is_short = sum(bounds(volume(each.axes))[1] for each in sums) <= MAX_JOINED_STEPS
         if not is_short or extents(one.axes) != extents(two.axes) or one.written != two.written:
             return ""
     if (pairs := _aligned(one.axes, two.axes)) is None:

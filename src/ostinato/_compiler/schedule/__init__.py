@@ -13,18 +13,18 @@ from ostinato._compiler.context import Context
 from ostinato._compiler.schedule.attention import schedule_attention
 from ostinato._compiler.schedule.buckets import Scheduler
 from ostinato._compiler.schedule.outlining import arguments_of, with_parameters, with_size_table
-from ostinato._compiler.schedule.products import is_tiny, schedule_product, schedule_with_prologue
+from ostinato._compiler.schedule.products import is_tiny, schedule_cell, schedule_product, schedule_with_prologue
 from ostinato._compiler.schedule.reductions import schedule_reduction
 from ostinato._compiler.schedule.scans import schedule_scan
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import (
     Attention,
+    Cell,
     Contraction,
     Fixpoint,
     Kernel,
     Pointwise,
     QuantizedMatMul,
-    Recurrence,
     Rowwise,
     Scan,
     Serial,
@@ -66,8 +66,8 @@ def _cases(kernel: Kernel, scheduler: Scheduler) -> Sequence[Case]:
     match kernel:
         case Pointwise(axes=axes) | Serial(axes=axes) | Fixpoint(axes=axes):
             return scheduler.unsplit(kernel, {"points": volume(axes)})
-        case Recurrence(rows=rows):
-            return scheduler.unsplit(kernel, {"rows": volume(rows)})
+        case Cell():
+            return schedule_cell(kernel, scheduler)
         case Rowwise():
             return schedule_reduction(kernel, scheduler)
         case Scan():

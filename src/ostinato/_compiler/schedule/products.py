@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ostinato._codegen.backend import Bucket, Hardware
-from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive
+from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive, up_to, within
 from ostinato._heuristics import (
     DEPTH_PARTS,
     MANY_DEPTH_PARTS,
@@ -17,7 +17,18 @@ from ostinato._heuristics import (
     MIN_DEEP_PART_DEPTH,
     MIN_PART_DEPTH,
 )
-from ostinato._ir.kernel import NEXT_SUM, Contraction, Pointwise, Product, Read, Reduction, Rowwise, Store, WithPrologue
+from ostinato._ir.kernel import (
+    NEXT_SUM,
+    Cell,
+    Contraction,
+    Pointwise,
+    Product,
+    Read,
+    Reduction,
+    Rowwise,
+    Store,
+    WithPrologue,
+)
 from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator
@@ -53,6 +64,14 @@ def schedule_with_prologue(kernel: WithPrologue, scheduler: Scheduler) -> list[C
         return [Case(scheduler.tiled(kernel, bucket), is_final=bucket.rows == kernel.max_rows)]
 
     return scheduler.by_bucket({"rows": rows}, cases_for)
+
+
+def schedule_cell(kernel: Cell, scheduler: Scheduler) -> list[Case]:
+    """A few rows each read the weights for themselves."""
+    rows, few = volume(kernel.rows), scheduler.hardware.untiled_cell_rows
+    fewest, most = bounds(rows)
+    untiled = [Case(scheduler.tiled(kernel.decomposed(), columns_bucket(kernel.depth.extent)))] if fewest <= few else []
+    return within(up_to(rows, few), untiled) + (scheduler.unsplit(kernel, {"rows": rows}) if most > few else [])
 
 
 def saves_launch(kernel: WithPrologue, rows: int, hardware: Hardware) -> bool:

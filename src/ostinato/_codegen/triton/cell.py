@@ -1,0 +1,70 @@
+"""A recurrent cell on tensor cores: a block sums a tile of each gate, and so has all that its stores need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+
+from ostinato._codegen.backend import Bucket
+from ostinato._codegen.triton.chip import Chip
+from ostinato._codegen.triton.costs import Tile
+from ostinato._codegen.triton.frame import Block, Body, Writer
+from ostinato._codegen.triton.products import converted, dot, operand
+from ostinato._codegen.triton.source import TileAxis, Value
+from ostinato._dtypes import DType
+from ostinato._ir.kernel import Cell, Read
+from ostinato._symbolic.dim import ceil_divide, evaluate, power_of_two
+from ostinato._symbolic.index import volume
+
+
+def tiles(kernel: Cell, bucket: Bucket, chip: Chip) -> list[Tile]:
+    depth = max(power_of_two(evaluate(kernel.depth.extent, {})), 16)
+    if not chip.tf32:
+        return [Tile(16, 16, min(depth, 32), 4, 3)]
+    return [
+        Tile(16, 16, min(depth, 512), 4, sliced=depth >= 64),
+        Tile(16, 16, min(depth, 512), 2),
+        Tile(16, 16, min(depth, 128), 2, 4),
+        Tile(16, 16, min(depth, 128), 4, 4, sliced=depth >= 64),
+        Tile(64, 16, min(depth, 64), 4, 4),
+        Tile(64, 32, min(depth, 32), 4, 4),
+    ]
+
+
+def body(kernel: Cell, tile: Tile) -> Body:
+    counts = {
+        "batch": volume(kernel.batch),
+        "row_tile": ceil_divide(volume(kernel.rows), tile.rows),
+        "column_tile": ceil_divide(kernel.column.extent, tile.columns),
+    }
+    return Body(kernel, counts, partial(_write, kernel, tile), tile.warps, tile.stages)
+
+
+def _write(kernel: Cell, tile: Tile, code: Writer, block: Block) -> Iterator[None]:
+    """If one tile holds the whole depth, constant weights are loaded before the dependency wait."""
+    code.bind("batch", kernel.batch, block.place["batch"])
+    rows = code.bind_tile("row", kernel.rows, block.place["row_tile"], tile.rows, 0)
+    columns = code.bind_tile("column", (kernel.column,), block.place["column_tile"], tile.columns, 1)
+    slices, steps = tile.warps if tile.sliced else 1, ceil_divide(kernel.depth.extent, tile.depth)
+
+    def factor(name: str, read: Read, across: TileAxis, step: str | int) -> str:
+        with code.scope():
+            depth = code.bind_tile("depth", (kernel.depth,), step, tile.depth, int(across is rows), slices)
+            return converted(code, operand(code, name, read, across, depth), read.buffer.dtype, DType.float32)
+
+    shape = (slices,) * tile.sliced + (tile.rows, tile.columns)
+    totals = [code.assign("total", f"tl.full({shape}, 0, tl.float32)") for _ in kernel.sums]
+    is_early = steps == 1 and all(right.buffer.constant for right in kernel.rights)
+    early = [factor("right", right, columns, 0) for right in kernel.rights] if is_early else []
+    yield
+    code.load_early(kernel.stores, weights_only=False)
+    with nullcontext(0) if steps == 1 else code.loop("step", steps) as step:
+        rights = early or [factor("right", right, columns, step) for right in kernel.rights]
+        left = factor("left", kernel.left, rows, step)
+        for total, right in zip(totals, rights):
+            code.line(f"{total} = {dot(code, left, right, DType.float32, total)}")
+    for each, total in zip(kernel.sums, totals):
+        summed = f"tl.reduce({total}, 0, add)" if tile.sliced else total.text
+        code.known[each] = code.assign("gate", Value(summed, frozenset((rows, columns))))
+    code.store(kernel.stores)

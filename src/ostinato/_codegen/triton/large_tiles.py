@@ -1,0 +1,107 @@
+"""The tiles of a product that fills the card, and their cost model. `python -m benchmarks.tiles` times and fits them.
+
+Each is a pipelined loop. Most leave room for a second block on a multiprocessor, which hides the first one's epilogue,
+and lets the next kernel start early.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ostinato._codegen.triton.chip import Chip
+from ostinato._codegen.triton.costs import Problem, Tile
+
+# Rows, columns, bytes of depth, warps and stages.
+SHAPES = (
+    (64, 32, 512, 4, 4),
+    (64, 64, 128, 4, 4),
+    (64, 64, 256, 4, 4),
+    (64, 96, 128, 4, 5),
+    (64, 128, 128, 4, 4),
+    (64, 192, 128, 4, 3),
+    (128, 64, 128, 8, 4),
+    (128, 64, 256, 8, 4),
+    (128, 96, 128, 8, 4),
+    (128, 128, 128, 4, 3),
+    (128, 128, 128, 8, 3),
+    (128, 128, 128, 8, 6),
+    (128, 256, 128, 8, 4),
+    (64, 64, 128, 4, 3),
+    (64, 128, 128, 4, 3),
+    (128, 64, 128, 4, 3),
+    (128, 64, 128, 8, 3),
+    (128, 192, 64, 8, 5),
+    (64, 256, 64, 4, 5),
+)
+_LEAST_RESULTS, _LEAST_DEPTH_BYTES = 1 << 18, 256
+
+
+class Costs(NamedTuple):
+    """In microseconds. Throughputs are for a kilobyte of depth."""
+
+    multiply: float = 1.44e-4
+    multiply_tf32: float = 4.4e-5
+    multiply_bytes: float = 6e-5
+    left_row: float = 0.0097
+    gathered_row: float = 0.0028
+    right_column: float = 0.0063
+    result: float = 3.8e-5
+    operation: float = 2.1e-6
+    exposed: float = 1.0
+    step: float = 0.044
+    rounding: float = 2.36
+    round: float = 1.37
+    alone: float = 0.54
+    last_wave: float = 0.185
+    four_warps: float = 1.2e-5
+
+
+FITTED = Costs()
+
+
+def suit(problem: Problem, chip: Chip) -> bool:
+    """Smaller products are bound by latency, and other cards have other limits."""
+    is_large = (
+        problem.batch * problem.rows * problem.columns >= _LEAST_RESULTS and min(problem.rows, problem.columns) >= 64
+    )
+    is_plain = problem.tensor_cores and not (problem.prologue or problem.run)
+    return chip.capability == 90 and is_large and is_plain and problem.depth * problem.itemsize >= _LEAST_DEPTH_BYTES
+
+
+def tiles(problem: Problem, chip: Chip) -> Iterator[Tile]:
+    """A tile of two panels must divide the columns."""
+    for rows, columns, nbytes, warps, stages in SHAPES:
+        tile = Tile(rows, columns, nbytes // problem.itemsize, warps, stages, by_columns=problem.overflows_cache)
+        if tile.depth < 2 * problem.depth and (columns % 3 or (problem.fixed and problem.columns % columns == 0)):
+            yield replace(tile, registers=128) if warps == 8 and occupancy(tile, problem.itemsize, chip) > 1 else tile
+
+
+def occupancy(tile: Tile, itemsize: int, chip: Chip) -> int:
+    """How many blocks a multiprocessor holds. Eight warps keep to 128 registers each if that lets two fit."""
+    shared = tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize + 1024
+    by_registers = (3 if tile.rows * tile.columns <= 64 * 128 else 2) if tile.warps == 4 else 2
+    return min(chip.shared_bytes // shared, by_registers)
+
+
+def microseconds(problem: Problem, tile: Tile, chip: Chip, costs: Costs = FITTED) -> float:
+    share, steps, area = problem.blocks(tile) / chip.multiprocessors, problem.steps(tile), tile.rows * tile.columns
+    kilobytes, waves, held = (
+        steps * tile.depth * problem.itemsize / 1e3,
+        math.ceil(share),
+        occupancy(tile, problem.itemsize, chip),
+    )
+    multiplying = area * (costs.multiply + costs.multiply_tf32 * (problem.itemsize == 4))
+    loading = tile.rows * (costs.left_row + costs.gathered_row * problem.gathers) + tile.columns * costs.right_column
+    epilogue = area * (costs.result + costs.operation * problem.operations)
+    work = kilobytes * (multiplying**4 + loading**4) ** 0.25 + epilogue
+    # What another block on the same multiprocessor would hide.
+    stalls = (
+        costs.round + costs.exposed * epilogue + costs.step * steps,
+        kilobytes * costs.rounding * tile.rows / min(32 * tile.warps, 2 * tile.rows) * (problem.itemsize == 4),
+        kilobytes * area * (costs.multiply_bytes * (problem.itemsize == 1) + costs.four_warps * (tile.warps == 4)),
+    )
+    busy = waves - costs.last_wave * (waves - share)
+    return busy * work + math.ceil(waves / held) * sum(stalls) + costs.alone * (held == 1)
