@@ -5,15 +5,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from ostinato._storage.cache import Cache, key_of
 from tests.support import assert_close, build, mlp, normal, session
 
-needs_flock = pytest.mark.skipif(sys.platform == "win32", reason="on Windows each worker compiles for itself")
 
-
-@needs_flock
 def test_sessions_that_open_at_once_compile_once(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(mlp())
     with ThreadPoolExecutor(3) as pool:
@@ -28,7 +23,6 @@ def test_a_plan_that_another_session_has_added_is_not_compiled_again(tmp_path):
     assert (first.stats()["compiles"], second.stats()["compiles"]) == (2, 0)
 
 
-@needs_flock
 def test_a_lock_is_waited_for_until_its_holder_is_killed():
     program = """
 import sys

@@ -1,7 +1,7 @@
 """A lock between processes, which the system releases if its holder dies.
 
-It only spares work, so whoever cannot have it goes ahead without: on Windows, in a folder that cannot be written, or
-after a long wait for a holder that has been suspended.
+It only spares work, so whoever cannot have it goes ahead without: in a folder that cannot be written, or after a long
+wait for a holder that has been suspended.
 """
 
 import os
@@ -35,27 +35,49 @@ def file_lock(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         if file and not file.closed:
-            with file, suppress(OSError):
-                path.unlink()
+            _release(file, path)
 
 
 def _try_lock(path: Path) -> FileIO | None:
-    if sys.platform == "win32":
-        raise OSError("Windows has no flock")
-    import fcntl
-
-    file = FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "w")
+    file = FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600), "w")
     _files.add(file)
     is_held = False
     try:
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder may have deleted the file since it was opened.
-            is_held = os.path.samestat(os.fstat(file.fileno()), path.stat())
+        is_held = _acquire(file, path)
     finally:
         if not is_held:
             file.close()
     return file if is_held else None
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _acquire(file: FileIO, path: Path) -> bool:
+        with suppress(PermissionError):
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            return True
+        return False
+
+    def _release(file: FileIO, path: Path) -> None:
+        """Windows deletes no file that is open, so if there is a next holder, the file is left to it."""
+        file.close()
+        with suppress(OSError):
+            path.unlink()
+
+else:
+    import fcntl
+
+    def _acquire(file: FileIO, path: Path) -> bool:
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have deleted the file since it was opened.
+            return os.path.samestat(os.fstat(file.fileno()), path.stat())
+        return False
+
+    def _release(file: FileIO, path: Path) -> None:
+        with file, suppress(OSError):
+            path.unlink()
 
 
 @after_fork
