@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import re
+import struct
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -28,6 +31,8 @@ def usable_cores() -> int:
 
     The quota is rounded down: threads that overspend it are all suspended for the rest of its period.
     """
+    if sys.platform == "win32":
+        return _windows_cores()
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = len({_core_of(processor) for processor in os.sched_getaffinity(0)})
@@ -75,3 +80,16 @@ def _core_of(processor: int) -> str:
         return Path(f"/sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list").read_text()
     except OSError:
         return str(processor)
+
+
+if sys.platform == "win32":
+
+    def _windows_cores() -> int:
+        """Those of the process's processor group that its affinity allows. A process in several groups has no mask."""
+        system, allowed, unused = ctypes.windll.kernel32, ctypes.c_uint64(), ctypes.c_uint64()
+        system.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(allowed), ctypes.byref(unused))
+        table, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32(1 << 16)
+        is_known = system.GetLogicalProcessorInformation(table, ctypes.byref(size))
+        # Each entry has a mask of processors and what they share, where 0 is a core.
+        entries = struct.iter_unpack("Qi20x", table.raw[: size.value if is_known else 0])
+        return sum(1 for mask, shared in entries if shared == 0 and mask & allowed.value) or os.cpu_count() or 1

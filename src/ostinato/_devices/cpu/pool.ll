@@ -4,6 +4,10 @@
 ; from the front of its own range, and then steals from the back of the others', so one that is asleep or has lost its
 ; core delays nobody. A worker reads a step only while it holds one of its parts, and the caller waits for those alone:
 ; a record may be freed as soon as @run returns.
+;
+; Two pairs of release and acquire order all of memory, on ARM too. Dealing a range and claiming a part of it publish the
+; step and its inputs. Adding to the parts that are done and reading their count publish its results. Neither orders the
+; fetching of instructions, so a thread calls @refetch before it runs a kernel that another may have loaded.
 
 ; kernel, table of addresses, parts
 %step = type { ptr, ptr, i64 }
@@ -38,6 +42,7 @@ entry:
   %is_empty = icmp eq i64 %count, 0
   br i1 %is_empty, label %done, label %begin
 begin:
+  call void @refetch()
   %deadline = call i64 @begin_slice(ptr %paused_at)
   br i1 %is_timed, label %look, label %start
 look:
@@ -264,6 +269,7 @@ work:
   %step = load ptr, ptr %step_at
   %parts_at = getelementptr %step, ptr %step, i64 0, i32 2
   %parts = load i64, ptr %parts_at
+  call void @refetch()
   call void @call(ptr %step, i64 %part, i64 %parts)
   atomicrmw add ptr %done_at, i64 1 release
   br label %look

@@ -89,13 +89,31 @@ define internal void @stamp(ptr %place) nounwind {
   ret void
 }
 """
-_PAUSE = """
-declare void @{name}({type})
+_X86 = """
+declare void @llvm.x86.sse2.pause()
 
-define internal void @pause() nounwind {{
-  call void @{name}({argument})
+define internal void @pause() nounwind {
+  call void @llvm.x86.sse2.pause()
   ret void
-}}
+}
+
+define internal void @refetch() nounwind {
+  ret void
+}
+"""
+# An instruction barrier also makes the best pause, since `yield` takes no time on most cores.
+_ARM = """
+declare void @llvm.aarch64.isb(i32)
+
+define internal void @pause() nounwind {
+  call void @refetch()
+  ret void
+}
+
+define internal void @refetch() nounwind {
+  call void @llvm.aarch64.isb(i32 15)
+  ret void
+}
 """
 
 
@@ -173,16 +191,12 @@ def _reset_pools() -> None:
 
 
 def source(system: str, is_arm: bool) -> str:
-    if is_arm:
-        pause = _PAUSE.format(name="llvm.aarch64.isb", type="i32", argument="i32 15")
-    else:
-        pause = _PAUSE.format(name="llvm.x86.sse2.pause", type="", argument="")
     if system == "windows":
         services = _WINDOWS
     else:
         fine, coarse = getattr(time, "CLOCK_MONOTONIC", 0), _COARSE_CLOCKS[system]
         services = _POSIX.replace("FINE", str(fine)).replace("COARSE", str(coarse))
-    return Path(__file__).with_suffix(".ll").read_text() + services + pause
+    return Path(__file__).with_suffix(".ll").read_text() + services + (_ARM if is_arm else _X86)
 
 
 @cache
