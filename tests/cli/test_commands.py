@@ -124,5 +124,5 @@ def test_a_full_disk_leaves_the_earlier_files(command, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", fsync)
     (tmp_path / "m.onnx").write_bytes(mlp(1))
     status, _, errors = invoke(*command.split(), "m.onnx")
-    assert status == 1 and re.search(r"out/\S+: No space left", errors)
+    assert status == 1 and re.search(r"out[/\\]\S+: No space left", errors)
     assert {file: file.read_bytes() for file in out.rglob("*") if file.is_file()} == before

@@ -1,18 +1,21 @@
-# A quick part of the tests on other platforms, from Debian or Ubuntu on x86-64. See docs/cpu.md.
+# A quick part of the tests on other platforms, from Debian 12 on x86-64. See docs/cpu.md.
 ARM := .venv-arm
 WINDOWS := .venv-windows
-QUICK := $(shell cat tests/platforms/quick.txt)
+QUICK := -m pytest @tests/platforms/quick.txt
+DOTS := -m pytest tests/codegen/llvm/test_dot_products.py -k 'host and (fours or saturates)'
 
 .PHONY: test-arm test-windows
 
-# Each processor that QEMU imitates takes other instructions for its integer products: i8mm, sdot, and neither.
+# Each of these processors has other instructions for integer products: i8mm, sdot, and neither.
 test-arm: $(ARM)/ready
-	QEMU_CPU=max,sve=off,sme=off,pauth=off $(ARM_PYTHON) -m pytest $(QUICK)
-	QEMU_CPU=neoverse-n1 $(ARM_PYTHON) -m pytest tests/codegen/llvm/test_dot_products.py -k host
-	QEMU_CPU=cortex-a72 $(ARM_PYTHON) -m pytest tests/codegen/llvm/test_dot_products.py -k host
+	QEMU_CPU=max,sve=off,sme=off,pauth=off $(ARM_PYTHON) $(QUICK)
+	QEMU_CPU=neoverse-n1 $(ARM_PYTHON) $(DOTS)
+	QEMU_CPU=cortex-a72 $(ARM_PYTHON) $(DOTS)
 
+# Python in Wine does not start if a standard stream is a file.
+test-windows: SHELL := bash -o pipefail
 test-windows: $(WINDOWS)/ready
-	$(WINE) $(WINDOWS)/python/python.exe -m pytest $(QUICK)
+	: | $(WINE) $(WINDOWS)/python/python.exe $(QUICK) 2>&1 | cat
 
 # pip reads the conditions on dependencies for this machine, so it misses colorama, which Windows needs.
 WHEELS = $(TEST)/bin/python -m pip install --quiet --upgrade --only-binary :all: . --group emulated

@@ -4,11 +4,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import ostinato
 from ostinato._storage.container import joined, pack, stated_checksum, unpack
 from ostinato._storage.context import partition_name
 from tests.support import CPU, CUDA, build, normal
+
+changes_open_files = pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file change")
 
 LOOKUP = {"i": np.array([0, 4095, 7])}
 EQUAL = {"a": normal(3, 4), "b": normal(3, 4, seed=1)}

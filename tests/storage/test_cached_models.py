@@ -18,6 +18,7 @@ from tests.storage.models import (
     COMPILER,
     EQUAL,
     LOOKUP,
+    changes_open_files,
     guarded,
     lookup,
     modules_after_running,
@@ -134,6 +135,7 @@ def frozen_times(settled, monkeypatch):
 
 @pytest.mark.usefixtures("frozen_times")
 @pytest.mark.parametrize("external", [False, True], ids=["inside", "external"])
+@changes_open_files
 def test_an_edit_that_moves_no_time_is_seen(external, path):
     onnx.save(onnx.load_from_string(lookup()), path, save_as_external_data=external, location="w")
     edited = path.with_name("w") if external else path
@@ -145,6 +147,7 @@ def test_an_edit_that_moves_no_time_is_seen(external, path):
 
 
 @pytest.mark.usefixtures("frozen_times")
+@changes_open_files
 def test_a_later_plan_is_not_cached_with_weights_that_were_edited_meanwhile(path):
     path.write_bytes(model := guarded(1 << 17))
     opened = session(path)
@@ -175,6 +178,7 @@ def test_the_cache_can_be_turned_off(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("columns", [4, 1 << 17], ids=["read", "mapped"])
 @pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+@changes_open_files
 def test_a_session_outlives_its_file_and_the_cache(columns, warm, path, tmp_path):
     path.write_bytes(model := guarded(columns))
     opened = [session(path) for _ in range(1 + warm)][-1]
@@ -186,6 +190,7 @@ def test_a_session_outlives_its_file_and_the_cache(columns, warm, path, tmp_path
 
 
 @pytest.mark.parametrize("overwrite", [lambda old: old[:100], lambda old: old[:5000] + bytes(4) + old[5004:]])
+@changes_open_files
 def test_a_session_never_computes_with_an_overwritten_file(overwrite, path):
     path.write_bytes(model := guarded(1 << 17))
     opened = session(path)

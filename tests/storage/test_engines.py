@@ -17,6 +17,7 @@ from tests.storage.models import (
     COMPILER,
     EQUAL,
     LOOKUP,
+    changes_open_files,
     compiler,
     engine,
     guarded,
@@ -92,6 +93,7 @@ def test_an_engine_may_be_edited_with_onnx_and_given_as_bytes():
 
 
 @each_mode
+@changes_open_files
 def test_weights_are_mapped_and_outlive_the_files(embed, tmp_path):
     loaded = engine_session(engine(lookup(), tmp_path, embed=embed))
     assert all(
@@ -103,6 +105,7 @@ def test_weights_are_mapped_and_outlive_the_files(embed, tmp_path):
 
 @each_mode
 @pytest.mark.parametrize("overwrite", [lambda old: b"", lambda old: old[:99_000] + b"new!" + old[99_004:]])
+@changes_open_files
 def test_a_run_never_computes_with_an_overwritten_engine(embed, overwrite, tmp_path):
     loaded = engine_session(path := engine(lookup(), tmp_path, embed=embed))
     mapped = path if embed else next(tmp_path.glob("*.bin"))

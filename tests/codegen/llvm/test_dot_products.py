@@ -5,9 +5,10 @@ import pytest
 
 from ostinato._devices import cpu
 from ostinato._dtypes import DType
-from tests.codegen.harness import binary, check, steps
+from tests.codegen.harness import binary, check, random_array, steps
 from tests.codegen.kernels import image_convolution, n, product
 from tests.codegen.llvm.conftest import fenced
+from tests.support import assert_close, build, session
 
 U8, I8 = DType.uint8, DType.int8
 KERNELS = {
@@ -56,3 +57,10 @@ def test_an_extension_is_used(target, name, instruction):
     target = cpu.target_for(target, {})
     program = steps(KERNELS[name][0], target)[-1][-1].program
     assert instruction in program.source and binary(program, target)
+
+
+def test_a_quantized_model_is_exact():
+    x, w = random_array(U8, 7 * 72, 0).reshape(7, 72), random_array(I8, 72 * 20, 1).reshape(72, 20)
+    text = "g (uint8[7, 72] x) => (int32[7, 20] y) { y = MatMulInteger(x, w, p, q) }"
+    opened = session(build(text, w=w, p=np.uint8(131), q=np.int8(-3)))
+    assert_close(opened.run(None, {"x": x}), [(x.astype(np.int32) - 131) @ (w.astype(np.int32) + 3)])

@@ -31,9 +31,9 @@ def usable_cores() -> int:
 
     The quota is rounded down: threads that overspend it are all suspended for the rest of its period.
     """
-    if sys.platform == "win32":
-        return _windows_cores()
     if not hasattr(os, "sched_getaffinity"):
+        if sys.platform == "win32":
+            return _windows_cores()
         return os.cpu_count() or 1
     cores = len({_core_of(processor) for processor in os.sched_getaffinity(0)})
     return max(1, int(min(cores, cpu_quota())))
