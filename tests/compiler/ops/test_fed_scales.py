@@ -15,6 +15,8 @@ SCALES = [(1.1, 0.7), (2, 3), (1, 1.3), (0.6, 1 / 3), (1.37, 0.811), (1 / 64, 2)
 def resize(attributes, opset=21, **constant):
     inputs = "" if constant else ", float[4] s"
     arguments = 'x, "", s' if opset > 10 else "x, s"
+    if "crop" in attributes:
+        arguments, constant["roi"] = "x, roi, s", np.float32([0, 0, 0.1, 0.2, 1, 1, 0.9, 1.1])
     text = f"g (float[N, C, H, W] x{inputs}) => (float[A, B, D, E] y) {{ y = Resize<{attributes}>({arguments}) }}"
     return build(text, opset, **constant)
 
@@ -34,6 +36,9 @@ def expected_of(attributes, pair):
         'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"',
         'nearest_mode = "ceil", coordinate_transformation_mode = "pytorch_half_pixel"',
         'nearest_mode = "round_prefer_ceil", coordinate_transformation_mode = "align_corners"',
+        'nearest_mode = "floor", coordinate_transformation_mode = "half_pixel_symmetric"',
+        'nearest_mode = "ceil", coordinate_transformation_mode = "half_pixel_symmetric"',
+        'mode = "nearest", coordinate_transformation_mode = "tf_crop_and_resize"',
         'mode = "linear"',
         'mode = "linear", antialias = 1',
         'mode = "cubic", exclude_outside = 1',

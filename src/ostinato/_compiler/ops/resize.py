@@ -26,7 +26,7 @@ from ostinato._compiler.ops.sampling import cubic_weight, linear_weight
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._heuristics import typical
-from ostinato._ir.arithmetic import ceil, clamp, floor, lesser, round_even, where
+from ostinato._ir.arithmetic import ceil, clamp, floor, greater, lesser, round_even, where
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, position, scalar, within
 from ostinato._ir.shape_values import dim_of, dims_of, floats_of
@@ -50,8 +50,6 @@ _TRANSFORMS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn",
 # Whether each mode rounds up, and what it adds first, in halves.
 _ROUNDINGS = {"round_prefer_floor": (True, -1), "round_prefer_ceil": (False, 1), "floor": (False, 0), "ceil": (True, 0)}
 _FLOAT_BITS = 24
-# These decide ties in ways that a scale's rounding error does not push in one direction.
-_NEED_SIMPLEST_RATIO = ("half_pixel_symmetric", "tf_crop_and_resize")
 # The fields of a float32, and the bits of 1, 2**-6 and 2**12. Between the last two, a scale's unit fits a size.
 _EXPONENT, _MANTISSA, _UNIT = 0x7F800000, 0x007FFFFF, 1 << 23
 _ONE, _LEAST_FED, _MOST_FED = (127 * _UNIT, (127 - 6) * _UNIT, (127 + 12) * _UNIT)
@@ -104,12 +102,12 @@ class _Stretch:
             "tf_half_pixel_for_nn": (place + 0.5) / self.scale,
         }[self.transform]
 
-    def exact_source(self, rounds_up: bool) -> tuple[Dim, Dim, Dim]:
+    def exact_source(self, nudges_up: bool) -> tuple[Dim, Dim, Dim]:
         """`source(i)` as `(slope * i + offset) / divisor`, with an even divisor. It does not apply to a region."""
         over, under = self.over, self.under
         if self.is_rounded:
             # What may have been a tie must round as one: 11 / 1.1 is 10, though the float32 is a little over 1.1.
-            over, under = 2 * over + (1 if rounds_up else -1), 2 * under
+            over, under = 2 * over + (1 if nudges_up else -1), 2 * under
         if self.transform == "align_corners":
             return 2 * (self.old - 1), 0, 2 * maximum(self.new - 1, 1)
         offsets: dict[str, Callable[[], Dim]] = {
@@ -144,7 +142,7 @@ def resize(
     if sizes is not None and sizes.size != 0:
         stretches = _to_sizes(x, axes, dims_of(sizes), keep_aspect_ratio_policy)
     elif scales is not None:
-        stretches = _by_tensor(x, axes, scales, is_general=transform not in _NEED_SIMPLEST_RATIO)
+        stretches = _by_tensor(x, axes, scales)
     else:
         raise InvalidGraph("it needs scales or sizes")
     stretches = [replace(stretch, transform=transform) for stretch in stretches]
@@ -177,9 +175,9 @@ def upsample_by_input(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Te
     return _upsampled(x, _by_tensor(x, range(x.rank), scales), mode)
 
 
-def _by_tensor(x: Tensor, axes: Sequence[int], scales: Tensor, is_general: bool = True) -> list[_Stretch]:
+def _by_tensor(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[_Stretch]:
     """A scale that only a run knows is read back, so that one Plan serves all its values."""
-    if scales.is_constant or scales.dtype is not DType.float32 or scales.rank != 1 or not is_general:
+    if scales.is_constant or scales.dtype is not DType.float32 or scales.rank != 1:
         return _by_scales(x, axes, floats_of(scales))
     patterns = dims_of(elementwise(DType.int32, lambda scale: scale.bitcast(DType.int32), scales))
     counted("scales", patterns, len(axes))
@@ -285,14 +283,20 @@ def _nearest(rounding: str, x: Tensor, stretch: _Stretch) -> Tensor:
     if repeats and stretch.transform in (*_CENTRED, "asymmetric") and (factor := stretch.whole_factor):
         return along(x, stretch.axis, stretch.new, lambda i: i // factor)
 
+    def exact(i: Dim, nudges_up: bool) -> Expr:
+        """In integers, since a rounding error would decide a tie."""
+        slope, offset, divisor = stretch.exact_source(nudges_up)
+        offset += halves * (divisor // 2) + rounds_up * (divisor - 1)
+        return _floor_quotient(scalar(i, DType.int64) * slope + offset, scalar(divisor, DType.int64))
+
     def source(i: Dim) -> Expr:
         if stretch.region:
             place = (ceil if rounds_up else floor)(stretch.source(i) + halves / 2)
+        elif stretch.is_rounded and stretch.transform == "half_pixel_symmetric":
+            # A greater scale moves the two halves of the axis in opposite directions.
+            place = (lesser if rounds_up else greater)(exact(i, True), exact(i, False))
         else:
-            # In integers, since a rounding error would decide a tie.
-            slope, offset, divisor = stretch.exact_source(rounds_up)
-            offset += halves * (divisor // 2) + rounds_up * (divisor - 1)
-            place = _floor_quotient(scalar(i, DType.int64) * slope + offset, scalar(divisor, DType.int64))
+            place = exact(i, rounds_up)
         return clamp(place, 0, stretch.old - 1).astype(DType.int32)
 
     sources = tabulate(DType.int32, [stretch.new], source)
