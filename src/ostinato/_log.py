@@ -2,6 +2,9 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 # By severity, from 0 (verbose) to 4 (fatal).
@@ -25,15 +28,33 @@ class Log:
     def warning(self, message: str) -> None:
         self._write(logging.WARNING, message)
 
+    def allows(self, level: int) -> bool:
+        run = run_log.get() or self
+        severity = next((each for each in (run.severity, self.severity) if each >= 0), default_severity)
+        return level >= (LEVELS[severity] if severity >= 0 else _logger.getEffectiveLevel())
+
     def _write(self, level: int, message: str) -> None:
-        severity = self.severity if self.severity >= 0 else default_severity
-        if level < (LEVELS[severity] if severity >= 0 else _logger.getEffectiveLevel()):
+        if not self.allows(level):
             return
+        run = run_log.get()
+        line = ": ".join(filter(None, (self.name, run and run.name, message)))
         # A name from a model must not be able to forge a line.
-        line = f"{self.name}: {message}" if self.name else message
         line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
         if not _logger.hasHandlers():
             # Python's last resort would drop all but warnings.
             print(f"ostinato: {line}", file=sys.stderr)
         elif level > _logger.manager.disable:
             _logger.handle(_logger.makeRecord(_logger.name, level, __file__, 0, line, (), None))
+
+
+# That of the run in progress, if its options have a severity or a name. The severity overrides the session's.
+run_log: ContextVar[Log | None] = ContextVar("run_log", default=None)
+
+
+@contextmanager
+def logging_run(log: Log) -> Iterator[None]:
+    token = run_log.set(log)
+    try:
+        yield
+    finally:
+        run_log.reset(token)

@@ -55,3 +55,29 @@ def test_a_cache_that_cannot_be_written_gets_one_warning(tmp_path, monkeypatch, 
 def test_a_misspelt_entry_gets_the_nearest_name():
     with pytest.warns(UserWarning, match="Did you mean 'ostinato.trust_engines'"):
         options(-1, trust_engine="1")
+
+
+def test_a_runs_severity_comes_before_its_sessions(caplog):
+    def run(opened, count, severity):
+        caplog.clear()
+        opened.run(None, rows(count), ostinato.RunOptions(log_severity_level=severity, logid="request"))
+        return caplog.text
+
+    quiet, talkative = (session(mlp(), sess_options=options(severity)) for severity in (3, 1))
+    assert "mine: request: captured" in run(quiet, 9, 1) and not run(quiet, 3, -1)
+    assert not run(talkative, 9, 2) and "mine: request: captured" in run(talkative, 3, -1)
+    with pytest.raises(ostinato.InvalidArgument, match="log_severity_level"):
+        run(quiet, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "quiet_seconds", "severity", "is_shown"),
+    [(True, 0, -1, True), (False, 0, -1, False), (True, 1000, -1, False), (True, 0, 3, False)],
+)
+def test_a_long_compile_shows_on_a_terminal(capsys, monkeypatch, is_terminal, quiet_seconds, severity, is_shown):
+    monkeypatch.setattr("ostinato._runtime.compiled.progress._QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    session(mlp(), sess_options=options(severity)).run(None, rows(3))
+    written = capsys.readouterr().err
+    assert ("Compiling for cpu" in written and "Building kernels" in written and "100%" in written) == is_shown
+    assert written.endswith(" \r") if is_shown else not written

@@ -119,11 +119,7 @@ class SessionOptions:
         return bool(self._providers)
 
     def _log(self, source: Path | bytes) -> Log:
-        if not -1 <= self.log_severity_level < len(LEVELS):
-            raise InvalidArgument(
-                f"log_severity_level is {self.log_severity_level}, but it runs from 0 (verbose) to 4 (fatal), or is -1."
-            )
-        return Log(self.logid or (source.name if isinstance(source, Path) else ""), self.log_severity_level)
+        return _log_of(self.logid or (source.name if isinstance(source, Path) else ""), self.log_severity_level)
 
     @property
     def _folder(self) -> Path | None:
@@ -176,6 +172,15 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key, "RunOptions")
+
+    def _log(self) -> Log:
+        return _log_of(self.logid, self.log_severity_level)
+
+
+def _log_of(name: str, severity: int) -> Log:
+    if not -1 <= severity < len(LEVELS):
+        raise InvalidArgument(f"log_severity_level is {severity}, but it runs from 0 (verbose) to 4 (fatal), or is -1.")
+    return Log(name, severity)
 
 
 def integer(subject: str, value: object, least: int) -> int:

@@ -12,6 +12,7 @@ from ostinato import _profiler
 from ostinato._api.options import RunOptions, integer
 from ostinato._devices.device import NEVER_SET
 from ostinato._errors import InvalidArgument
+from ostinato._log import logging_run, run_log
 from ostinato._runtime.aliasing import AliasedTensors
 from ostinato._runtime.captured import run_captured
 from ostinato._runtime.rerun import leaving_script, rerun
@@ -42,6 +43,9 @@ def start_run(
     """`signature` is that of the feeds, names and destinations, or None if they have none."""
     graph_id, stop, waits = 0, NEVER_SET, True
     if options is not None:
+        if (options.log_severity_level != -1 or options.logid) and not run_log.get():
+            with logging_run(options._log()):
+                return start_run(runtime, captures, profile, options, signature, feeds, names, destinations, aliased)
         graph_id, stop = _graph_id(options._entries.get("gpu_graph_id", "0")), options._stop
         is_bound = destinations or aliased
         waits = not (is_bound and options._entries.get(_NO_WAIT) == "1" and runtime.place.kind != "cpu")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from ostinato._dtypes import Array, DType
@@ -17,6 +18,7 @@ from ostinato._plan.webgpu import BOUNDS_CHECKED
 from ostinato._runtime.compiled.ahead import BuildAhead
 from ostinato._runtime.compiled.compiling import Draft, build_binaries, compile_plan, draft_of
 from ostinato._runtime.compiled.metric import metric_model
+from ostinato._runtime.compiled.progress import showing_on_terminal
 from ostinato._storage.binaries import BinaryCache
 from ostinato._storage.bundle import Bundle
 from ostinato._storage.cache import Cache, key_of
@@ -190,7 +192,8 @@ class CompiledModel:
         self.log.info(f"compiling {subject}")
         start = time.perf_counter()
         try:
-            yield
+            with showing_on_terminal() if self.log.allows(logging.WARNING) else nullcontext():
+                yield
         finally:
             self.compile_seconds += (seconds := time.perf_counter() - start)
         self.log.info(f"compiled in {seconds:.2f} s")
