@@ -12,7 +12,7 @@ from ostinato._api.targets import targets_for
 from ostinato._cli import sessions, sources, terminal
 from ostinato._cli.feeds import make_feed
 from ostinato._compiler import pipeline
-from ostinato._compiler.context import Context, Remark
+from ostinato._compiler.context import Context, Observer, Remark
 from ostinato._compiler.emit import emit
 from ostinato._compiler.ops.lowering import lower_model
 from ostinato._debug.subject import Subject, specialize
@@ -61,7 +61,7 @@ def print_stage(subject: Subject, name: str, as_json: bool) -> None:
     if isinstance(program, Graph):
         text = graph_text(program)
     else:
-        text = plan_text(emit(program, context, {})) if name == "plan" else kernel_graph_text(program)
+        text = plan_text(emit(program, context, {}, Observer(), {})) if name == "plan" else kernel_graph_text(program)
     terminal.print_program(name, text, as_json)
 
 
