@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.architectures import ARCHITECTURES
+
 TOKENS = {"minilm": 16, "bert": 128}
-# The kernels were developed on these four. The others are timed, and nothing is tuned for them.
+# The kernels were developed on these four.
 MODELS = (*TOKENS, "resnet50", "mobilenetv2")
 TYPES = {"fp16": "float16", "fp32": "float32"}
 # Two inputs are checked in turn, so a runtime that replays a stale answer fails.
@@ -44,6 +46,12 @@ class Case:
         return 1e-2 if self.type == "fp16" or device == "cuda" else 1e-4
 
     def feed(self, seed=SEEDS[0]):
+        if other := ARCHITECTURES.get(self.model):
+            random, shape = np.random.default_rng(seed), (self.batch, *other.shape)
+            if other.input == "input_ids":
+                return {other.input: random.integers(3, 2000, shape)}
+            values = images(self.batch, seed, shape[-1]) if other.input == "pixel_values" else random.normal(size=shape)
+            return {other.input: values.astype(np.float16).astype(TYPES[self.type])}
         if self.model in TOKENS:
             return sentences(self.batch, TOKENS[self.model], seed)
         return {"pixel_values": images(self.batch, seed).astype(TYPES[self.type])}
@@ -61,7 +69,7 @@ def sentences(batch, length, seed):
 def images(batch, seed, side=224):
     """Patches of colour at several scales. Plain noise would average to the same features for every image."""
     random = np.random.default_rng(seed)
-    layers = (random.normal(0, 0.5, (batch, 3, cells, cells)) for cells in (1, 4, 28, side))
+    layers = (random.normal(0, 0.5, (batch, 3, cells, cells)) for cells in (1, 4, 28 if side % 28 == 0 else 32, side))
     total = sum(layer.repeat(side // layer.shape[2], 2).repeat(side // layer.shape[3], 3) for layer in layers)
     return total.astype(np.float16).astype(np.float32)
 

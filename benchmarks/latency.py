@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import options, timing
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.cases import MODELS, SEEDS, TYPES, Case, relative_error
 from benchmarks.runtimes import OURS, RUNTIMES, Missing, installed_peers
 from benchmarks.workers import Failure, Worker
@@ -142,7 +143,7 @@ def report(cases, runtimes, results, arguments):
 def main(command_line=None):
     parser = options.parser(__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=MODELS, help="the models")
+    add("--models", nargs="+", choices=[*MODELS, *ARCHITECTURES, "all"], default=MODELS, help="the models")
     add("--types", nargs="+", choices=TYPES, help="the types; both on CUDA and fp32 elsewhere, unless given")
     add("--batch", nargs="+", type=int, default=[1], help="the batch sizes")
     add("--peers", nargs="*", choices=sorted(set(RUNTIMES) - {OURS}), help="all that are installed, unless given")
@@ -151,7 +152,8 @@ def main(command_line=None):
     add("--export-only", action="store_true", help="fills the folder, and times nothing")
     arguments = parser.parse_args(command_line)
     types = arguments.types or (list(TYPES) if arguments.device == "cuda" else ["fp32"])
-    chosen = itertools.product(arguments.batch, types, arguments.models)
+    models = [*MODELS, *ARCHITECTURES] if "all" in arguments.models else arguments.models
+    chosen = itertools.product(arguments.batch, types, models)
     cases = list(dict.fromkeys(Case(model, type, batch, arguments.folder) for batch, type, model in chosen))
     if arguments.export_only:
         with ThreadPoolExecutor(arguments.jobs) as pool:

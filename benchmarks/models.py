@@ -1,9 +1,10 @@
-"""The four architectures in PyTorch, with seeded weights, and their export to ONNX."""
+"""The architectures in PyTorch, with seeded weights, and their export to ONNX."""
 
 import numpy as np
 import torch
 import transformers
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.cases import SEEDS, TOKENS, TYPES, images, sentences
 
 
@@ -27,7 +28,17 @@ class Classifier(FirstOutput):
         return self.model(pixel_values=pixel_values)[0]
 
 
+class OfOneInput(FirstOutput):
+    output = "output"
+
+    def forward(self, *given, **named):
+        return self.model(*given, **named)[0]
+
+
 def architecture(name):
+    if other := ARCHITECTURES.get(name):
+        kind = getattr(transformers, other.model)
+        return OfOneInput(kind(kind.config_class(**other.settings)))
     if name == "resnet50":
         return Classifier(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)))
     if name == "mobilenetv2":
@@ -75,9 +86,11 @@ def calibrate(model):
 @torch.no_grad()
 def build(name):
     """The model in float32, the same in every process."""
+    torch.manual_seed(0)
     model = architecture(name).eval().requires_grad_(False)
-    seed_weights(model)
-    if name not in TOKENS:
+    if name not in ARCHITECTURES:
+        seed_weights(model)
+    if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
         calibrate(model)
     return model
 

@@ -27,6 +27,7 @@ class Runtime:
     package: str
     devices: tuple[str, ...]
     reads_onnx: bool = True
+    is_default: bool = True
 
     def open(self, case, settings):
         return pkgutil.resolve_name(f"{__name__}.{self.opener}")(case, settings)
@@ -37,6 +38,7 @@ RUNTIMES = {
     "ostinato-tuned": Runtime("sessions:open_tuned", "ostinato", ("cuda",)),
     "ostinato-fp16": Runtime("sessions:open_narrowed", "ostinato", ("cuda",)),
     "torch": Runtime("torch_graph:open_compiled", "torch", ("cuda",), reads_onnx=False),
+    "torch-max-autotune": Runtime("torch_graph:open_autotuned", "torch", ("cuda",), reads_onnx=False, is_default=False),
     "onnxruntime": Runtime("sessions:open_onnxruntime", "onnxruntime", ("cpu", "cuda")),
     "onnxruntime-webgpu": Runtime("webgpu:open_plain", "onnxruntime_ep_webgpu", ("webgpu",)),
     "onnxruntime-webgpu-capture": Runtime("webgpu:open_captured", "onnxruntime_ep_webgpu", ("webgpu",)),
@@ -51,5 +53,8 @@ def installed_peers(device):
     return [
         name
         for name, runtime in RUNTIMES.items()
-        if runtime.package != OURS and device in runtime.devices and importlib.util.find_spec(runtime.package)
+        if runtime.is_default
+        and runtime.package != OURS
+        and device in runtime.devices
+        and importlib.util.find_spec(runtime.package)
     ]

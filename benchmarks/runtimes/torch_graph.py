@@ -20,16 +20,20 @@ def capture(function):
     return graph, result
 
 
-def compile_model(case, device):
+def compile_model(case, device, mode=None):
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
     model = models.build(case.model).to(device, models.torch_type(case), memory_format=torch.channels_last)
-    return torch.compile(model)
+    return torch.compile(model, mode=mode)
 
 
-def open_compiled(case, settings):
-    compiled = compile_model(case, "cuda")
+def open_autotuned(case, settings):
+    return open_compiled(case, settings, "max-autotune-no-cudagraphs")
+
+
+def open_compiled(case, settings, mode=None):
+    compiled = compile_model(case, "cuda", mode)
     inputs = {name: torch.from_numpy(array).pin_memory() for name, array in case.feed().items()}
 
     def compute():
