@@ -8,7 +8,7 @@ from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.slicing import narrowed
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.arithmetic import clamp, equal, greater, round_even, where
+from ostinato._ir.arithmetic import equal, greater, lesser, round_even, where
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, holds
 from ostinato._ir.tensor import Tensor, elementwise, reduce_over
@@ -84,7 +84,7 @@ def spread(values: Tensor, x: Tensor, axis: int, block_size: int, name: str) -> 
 def _saturated(steps: Tensor, dtype: DType) -> Tensor:
     """NaN becomes the least value."""
     low, high = integer_range(dtype)
-    return elementwise(steps.dtype, lambda x: where(x > low, clamp(x, low, high), low), steps)
+    return elementwise(steps.dtype, lambda x: lesser(where(x > low, x, low), high), steps)
 
 
 def _extremes(x: Tensor) -> Tensor:
