@@ -66,7 +66,7 @@ def assert_transforms(opened, x, exact):
 )
 def test_one_plan_transforms_every_length(provider, parts, attributes, exact):
     opened = session(fourier("N", parts, attributes), provider)
-    for batch, length in (1, 7), (3, 1), (2, 2), (0, 5), (2, 64), (2, 65), (1, 1009):
+    for batch, length in (1, 7), (3, 1), (2, 2), (0, 5), (1, 3), (1, 4), (2, 64), (2, 65), (1, 1009):
         assert_transforms(opened, normal(batch, length, parts), exact)
     assert len(opened._runtime.compiled_model.plans) == 1
 
@@ -77,8 +77,8 @@ def test_a_transform_of_a_free_length_is_not_quadratic():
     assert long < 30 * short
 
 
-@pytest.mark.parametrize("length", [4099, 2 * 2053])
-def test_a_transform_with_a_large_prime_factor_is_not_quadratic(length):
+@pytest.mark.parametrize("length", [4099, 2 * 2053, 24 * 37])
+def test_a_long_transform_with_any_prime_factors_is_not_quadratic(length):
     opened, x = session(fourier(length, 2)), normal(2, length, 2)
     assert_transforms(opened, x, np.fft.fft)
     assert work(opened, {"x": x[:1]}, "flops") < 2 * length**2

@@ -15,10 +15,22 @@ from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, tabulate
 from ostinato._symbolic.constraints import require, specialize
-from ostinato._symbolic.dim import MAX_SIZE, Dim, Extremum, Symbol, at_most, bounds, indicator, less_than, same, total
+from ostinato._symbolic.dim import (
+    MAX_SIZE,
+    Dim,
+    Extremum,
+    Symbol,
+    at_most,
+    bounds,
+    indicator,
+    less_than,
+    maximum,
+    same,
+    total,
+)
 
-# Up to this length a transform is one product with a stored matrix.
-_LONGEST_MATRIX = 1024
+# Up to this length a transform is one product with a stored matrix, and up to twice this if the length is prime.
+_LONGEST_MATRIX = 512
 # A free or prime length is at most 2 to this power, so that the parts of twice as many points can be counted in int32.
 _MOST_BITS = 28
 
@@ -31,11 +43,13 @@ def transform(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
     def coefficient(j: Dim, part: Dim, k: Dim, result_part: Dim) -> Expr:
         return _rotation(j, k, size, sign, x.dtype, part, result_part)
 
-    if isinstance(size, int) and size <= _LONGEST_MATRIX:
-        matrix = tabulate(x.dtype, (size, parts, bins, 2), coefficient).reshape((size * parts, bins * 2))
-        return matmul(x.reshape((*(batch or [1]), size * parts)), matrix).reshape((*batch, bins, 2))
-    if isinstance(size, int) and (factor := max(f for f in range(1, math.isqrt(size) + 1) if size % f == 0)) > 1:
-        return narrowed(_in_two_steps(x, factor, size // factor, sign, scope), x.rank - 2, 0, bins)
+    if isinstance(size, int):
+        factor = max((f for f in range(2, math.isqrt(size) + 1) if size % f == 0), default=None)
+        if size <= _LONGEST_MATRIX * (1 if factor else 2):
+            matrix = tabulate(x.dtype, (size, parts, bins, 2), coefficient).reshape((size * parts, bins * 2))
+            return matmul(x.reshape((*(batch or [1]), size * parts)), matrix).reshape((*batch, bins, 2))
+        if factor:
+            return narrowed(_in_two_steps(x, factor, size // factor, sign, scope), x.rank - 2, 0, bins)
     return _by_convolution(x.broadcast_to((*batch, size, parts)), bins, sign, scope)
 
 
@@ -44,14 +58,14 @@ def _in_two_steps(x: Tensor, rows: int, columns: int, sign: int, scope: Scope) -
     batch = x.shape[:-2]
     first = transform(moved_axis(x.reshape((*batch, rows, columns, x.shape[-1])), -3, -2), rows, sign, scope)
 
+    def twiddle(k: Dim, j: Dim, part: Dim) -> Expr:
+        return _rotation(j, k, rows * columns, sign, x.dtype, 0, part)
+
     def turned(*index: Dim) -> Expr:
         *row, k, j, part = index
-        real, imaginary = (
-            first[(*row, j, k, source)] * _rotation(j, k, rows * columns, sign, x.dtype, source, part)
-            for source in (0, 1)
-        )
-        return real + imaginary
+        return _product(lambda p: first[(*row, j, k, p)], lambda p: twiddles[k, j, p], part)
 
+    twiddles = tabulate(x.dtype, (rows, columns, 2), twiddle)
     second = transform(tabulate(x.dtype, (*batch, rows, columns, 2), turned), columns, sign, scope)
     return moved_axis(second, -3, -2).reshape((*batch, rows * columns, 2))
 
@@ -70,7 +84,7 @@ def _by_convolution(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
     """
     *batch, size, parts = x.shape
     require(at_most(size, 1 << _MOST_BITS), "a transform has length ", size, f", and the limit is {1 << _MOST_BITS}")
-    half = (math.isqrt(2 * size) // 8 + 1) ** 2 * 32 if isinstance(size, int) else _power_of_two(size)[0]
+    half = (math.isqrt(2 * size) // 8 + 1) ** 2 * 32 if isinstance(size, int) else _half_cycle(size)[0]
 
     def angle(j: Dim) -> Expr:
         whole = scalar(j, DType.int64)
@@ -79,7 +93,7 @@ def _by_convolution(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
     def forward(*signals: Tensor) -> list[Tensor]:
         if isinstance(half, int):
             return [_swapped(transform(_swapped(each), 2 * half, -1, scope)) for each in signals]
-        return _in_rounds(signals, *_power_of_two(size), scope)
+        return _in_rounds(signals, *_half_cycle(size), scope)
 
     chirp = _phasors(x.dtype, size, angle)
 
@@ -109,6 +123,14 @@ def _by_convolution(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
         return where(holds([-k, part - 1]), 0, value) if parts == 1 else value
 
     return tabulate(x.dtype, (*batch, bins, 2), element)
+
+
+def _half_cycle(size: Dim) -> tuple[Dim, Dim]:
+    """Half the padded length, and its exponent. A power of two needs no padding, as the chirp has that period."""
+    power, bits = _power_of_two(size)
+    halves = indicator(at_most(maximum(power, 2), size))
+    half = Extremum(False, power - halves * (size // 2), 1 << _MOST_BITS)
+    return Extremum(True, half, 1), Extremum(True, bits - halves, 0)
 
 
 def _power_of_two(size: Dim) -> tuple[Dim, Dim]:
