@@ -32,7 +32,14 @@ def test_unique(x, attributes):
 
 @pytest.mark.parametrize(
     ("shape", "most", "overlap", "floor"),
-    [((2, 5, 700), 1000, 0.3, -9), ((1, 1, 3000), 150, 0.1, 0), ((3, 9, 200), 3, 0.5, 2), ((1, 2, 300), 2**40, 0, -9)],
+    [
+        ((2, 5, 700), 1000, 0.3, -9),
+        ((1, 1, 3000), 150, 0.1, 0),
+        ((3, 9, 200), 3, 0.5, 2),
+        ((1, 2, 300), 2**40, 0, -9),
+        ((2, 2, 500), 30, 0.2, 0),
+        ((4, 30, 8), 2, 0.1, 0),
+    ],
 )
 def test_suppression_of_many_boxes_with_tied_scores(shape, most, overlap, floor):
     model = build(

@@ -2,6 +2,8 @@
 
 A group is one class of one image. The groups take their candidates by rank, in windows that double, so a group that
 reaches its limit early never looks at most of its boxes. Lists of candidates are rows of a matrix, padded with -1.
+
+That takes some hundred calls of NumPy for a window. With few groups or few candidates, taking them in turn is quicker.
 """
 
 from __future__ import annotations
@@ -15,6 +17,8 @@ from ostinato._runtime.host.registry import hosted
 _BLOCK = 64
 # This many pairs of boxes are compared at a time, so that the temporaries stay in the cache.
 _PAIRS = 1 << 15
+# Up to this many groups, or this many candidates, are taken in turn, with this many in a window.
+_FEW_GROUPS, _FEW_CANDIDATES, _WINDOW = 4, 1024, 96
 _MOST_SCORES = 1 << 32
 
 
@@ -32,8 +36,11 @@ def non_max_suppression(
     _, classes, count = scores.shape
     groups, places = _ranked(scores, floor)
     images = groups // classes
-    with np.errstate(all="ignore"):
-        kept = _Boxes(boxes, centred, images * count + places, allowed).survivors(groups, limit)
+    boxes, numbers = boxes.reshape(-1, 4), images * count + places
+    if len(groups) <= _FEW_CANDIDATES or scores.size // count <= _FEW_GROUPS:
+        kept = _in_turn(_table(boxes[numbers], centred), groups, limit, allowed)
+    else:
+        kept = _Boxes(_table(boxes, centred), numbers, allowed).survivors(groups, limit)
     return np.stack([images[kept], groups[kept] % classes, places[kept]], axis=1).astype(np.int64)
 
 
@@ -53,16 +60,60 @@ def _ranked(scores: Array, floor: Array | None) -> tuple[Array, Array]:
     return groups, (keys - keys // size * size).astype(np.intp)
 
 
-class _Boxes:
-    """Candidate `i` has box `numbers[i]`, counted over all images."""
+def _table(boxes: Array, centred: int) -> Array:
+    """A column for each box: its low corner, its high corner and its area."""
+    first, second = np.ascontiguousarray(boxes.T).reshape(2, 2, -1)
+    corners = (first - second / 2, first + second / 2) if centred else (first, second)
+    low, high = np.minimum(*corners), np.maximum(*corners)
+    sides = high - low
+    return np.concatenate([low, high, sides[:1] * sides[1:]])
 
-    def __init__(self, boxes: Array, centred: int, numbers: Array, allowed: float) -> None:
-        first, second = np.ascontiguousarray(boxes.reshape(-1, 4).T).reshape(2, 2, -1)
-        corners = (first - second / 2, first + second / 2) if centred else (first, second)
-        low, high = np.minimum(*corners), np.maximum(*corners)
+
+def _ratios(a: Array, b: Array) -> Array:
+    """Intersection over union, for columns of tables that broadcast. Boxes that are apart give 0 or less."""
+    shared, side = np.minimum(a[2], b[2]), np.minimum(a[3], b[3])
+    shared -= np.maximum(a[0], b[0])
+    side -= np.maximum(a[1], b[1])
+    # If only the other side is negative, so is the ratio.
+    shared *= side > 0
+    shared *= side
+    union = a[4] + b[4]
+    union -= shared
+    shared /= union
+    return shared
+
+
+def _in_turn(table: Array, groups: Array, limit: int, allowed: float) -> Array:
+    """The survivors among candidates that each have a column. A window may span groups."""
+    kept: list[int] = []
+    start, group, own = 0, -1, 0
+    while start < len(groups):
+        window = np.arange(start, min(start + _WINDOW, len(groups)))
+        start += _WINDOW
+        if own:
+            overlaps = _ratios(table[:, window, None], table.take(kept[-own:], axis=1)) > allowed
+            window = window[~overlaps.any(axis=1) | (groups[window] != group)]
+        boxes, theirs = table.take(window, axis=1), groups[window]
+        rows, is_out = (_ratios(boxes[:, :, None], boxes) > allowed) & (theirs[:, None] == theirs), 0
+        masks = np.packbits(rows, axis=1, bitorder="little")
+        for place, (candidate, its_group) in enumerate(zip(window.tolist(), theirs.tolist())):
+            if its_group != group:
+                group, own = its_group, 0
+            if own < limit and not is_out >> place & 1:
+                is_out |= int.from_bytes(masks[place], "little")
+                kept.append(candidate)
+                own += 1
+        if own == limit:
+            start = max(start, int(groups.searchsorted(group, "right")))
+    return np.array(kept, np.intp)
+
+
+class _Boxes:
+    """Candidate `i` has column `numbers[i]` of the table."""
+
+    def __init__(self, table: Array, numbers: Array, allowed: float) -> None:
         # The last column is for padding, and overlaps nothing.
-        self._table = np.full((5, low.shape[1] + 1), np.nan, low.dtype)
-        self._table[:, :-1] = *low, *high, (high - low).prod(axis=0)
+        self._table = np.append(table, np.full((5, 1), np.nan, table.dtype), axis=1)
         self._numbers, self._allowed = np.append(numbers, -1), allowed
 
     def survivors(self, groups: Array, limit: int) -> Array:
@@ -107,16 +158,7 @@ class _Boxes:
         step = max(_PAIRS // max(result[0].size, 1), 1)
         for row in range(0, len(result), step):
             a, b = ours[:, row : row + step, :, None], theirs[:, row : row + step, None, :]
-            shared, side = np.minimum(a[2], b[2]), np.minimum(a[3], b[3])
-            shared -= np.maximum(a[0], b[0])
-            side -= np.maximum(a[1], b[1])
-            # If only the other side is negative, so is the ratio.
-            shared *= side > 0
-            shared *= side
-            union = a[4] + b[4]
-            union -= shared
-            shared /= union
-            np.greater(shared, self._allowed, out=result[row : row + step])
+            np.greater(_ratios(a, b), self._allowed, out=result[row : row + step])
         return result
 
 
