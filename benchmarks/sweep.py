@@ -160,6 +160,50 @@ def convolution(draw):
     draw.node(operator, x, weights, group=groups, strides=[step] * rank, pads=[width // 2] * 2 * rank)
 
 
+def image(draw, growth=1):
+    """Of a size that leaves about `elements` once it has grown."""
+    channels = draw.size(1, min(256, draw.elements // 256))
+    side = max(math.sqrt(draw.elements / channels / growth), 4)
+    return draw.tensor(1, channels, *(draw.size(0.7 * side, 1.4 * side) for _ in range(2))), channels
+
+
+def depthwise(draw):
+    (x, channels), width, step = image(draw, 4), draw.choice(3, 3, 5, 7, 13), draw.choice(1, 1, 2)
+    weights = draw.weight(draw.normal(channels, 1, width, width))
+    draw.node("Conv", x, weights, group=channels, strides=[step] * 2, pads=[width // 2] * 4)
+
+
+def pool(draw):
+    width, step = draw.choice((2, 2), (3, 2), (3, 1), (5, 1), (9, 1))
+    geometry = {"kernel_shape": [width] * 2, "strides": [step] * 2, "pads": [(width - 1) // 2] * 4}
+    draw.node(draw.choice("MaxPool", "AveragePool"), image(draw)[0], **geometry)
+
+
+def pad(draw):
+    amounts = draw.weight([0, 0, *draw.random.integers(1, 3, 2)] * 2)
+    draw.node("Pad", image(draw)[0], amounts, mode=draw.choice("constant", "edge", "reflect", "wrap"))
+
+
+def resize(draw):
+    scale, mode = draw.choice(0.5, 0.75, 1.5, 2, 4), draw.choice("nearest", "linear", "cubic")
+    draw.node(
+        "Resize", image(draw, max(scale, 1) ** 2)[0], "", draw.weight(np.float32([1, 1, scale, scale])), mode=mode
+    )
+
+
+def grid_sample(draw):
+    x, channels = image(draw)
+    grid = draw.input(draw.normal(1, 16, max(draw.elements // (16 * channels), 1), 2) / 2)
+    draw.node("GridSample", x, grid, mode=draw.choice("linear", "nearest"))
+
+
+def pixel_shuffle(draw):
+    block, channels = draw.choice(2, 2, 3, 4), draw.size(1, 32)
+    side = block * max(round(math.sqrt(draw.elements / channels) / block**2), 1)
+    x = draw.tensor(1, channels * block**2, side, side)
+    draw.node(draw.choice("DepthToSpace", "SpaceToDepth"), x, blocksize=block)
+
+
 def attention(draw):
     heads, width = draw.size(1, 16), draw.size(8, 160)
     queries, keys = (draw.size(1, min(draw.elements // (heads * width), 2048)) for _ in range(2))
@@ -172,7 +216,8 @@ FORMS = {
     form.__name__: form
     for form in (
         *(pointwise, transpose, gather, reduction, argmax, softmax, group_normalization),
-        *(scan, top_k, scatter, product, convolution, attention),
+        *(scan, top_k, scatter, product, convolution, depthwise, attention),
+        *(pool, pad, resize, grid_sample, pixel_shuffle),
     )
 }
 
