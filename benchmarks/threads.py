@@ -1,4 +1,4 @@
-"""Times any ONNX file on the CPU beside onnxruntime, at several numbers of threads."""
+"""Times any ONNX file on the CPU beside onnxruntime or OpenVINO, at several numbers of threads."""
 
 import statistics
 import time
@@ -10,19 +10,20 @@ import numpy as np
 
 from benchmarks import options, timing
 from benchmarks.cases import relative_error
+from benchmarks.runtimes import openvino
 from benchmarks.runtimes.sessions import import_onnxruntime, open_session, ostinato_session
 
 # Long enough for the other runtime's workers to stop spinning.
 PAUSE = 0.25
 
 
-def compare(model, feed, settings, rounds, seconds):
-    sessions = {
-        "ostinato": ostinato_session(model, settings),
-        "onnxruntime": open_session(import_onnxruntime(), model, settings, {}),
-    }
-    runs = {name: partial(session.run, None, feed) for name, session in sessions.items()}
-    error = max(map(relative_error, runs["ostinato"](), runs["onnxruntime"]()))
+def compare(model, feed, peer, settings, rounds, seconds):
+    runs = {"ostinato": partial(ostinato_session(model, settings).run, None, feed)}
+    if peer == "openvino":
+        runs[peer] = partial(openvino.compiled(model, feed, settings.threads), feed)
+    else:
+        runs[peer] = partial(open_session(import_onnxruntime(), model, settings, {}).run, None, feed)
+    error = max(map(relative_error, runs["ostinato"](), runs[peer]()))
 
     def turn(run):
         time.sleep(PAUSE if settings.threads != 1 else 0)
@@ -30,7 +31,7 @@ def compare(model, feed, settings, rounds, seconds):
 
     times = timing.take_turns({name: partial(turn, run) for name, run in runs.items()}, rounds)
     medians = {f"{name}, ms": statistics.median(values) for name, values in times.items()}
-    return medians | {"speed-up": timing.median_ratio(times["onnxruntime"], times["ostinato"]), "error": error}
+    return medians | {"speed-up": timing.median_ratio(times[peer], times["ostinato"]), "error": error}
 
 
 def main(command_line=None):
@@ -39,12 +40,13 @@ def main(command_line=None):
     add = parser.add_argument
     add("file", type=Path, help="the model")
     add("feed", type=Path, help="its inputs, as .npz")
+    add("--peer", choices=["onnxruntime", "openvino"], default="onnxruntime", help="the other runtime")
     add("--counts", nargs="+", type=int, default=[1, 2], help="the numbers of threads")
     add("--seconds", type=float, default=0.25, help="the length of a turn")
     add("--tolerance", type=float, default=1e-4, help="the greatest relative error")
     arguments = parser.parse_args(command_line)
     measure, settings = (
-        partial(compare, str(arguments.file), dict(np.load(arguments.feed))),
+        partial(compare, str(arguments.file), dict(np.load(arguments.feed)), arguments.peer),
         options.settings(arguments),
     )
     with options.empty_cache():

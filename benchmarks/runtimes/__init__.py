@@ -40,6 +40,7 @@ RUNTIMES = {
     "torch": Runtime("torch_graph:open_compiled", "torch", ("cuda",), reads_onnx=False),
     "torch-max-autotune": Runtime("torch_graph:open_autotuned", "torch", ("cuda",), reads_onnx=False, is_default=False),
     "onnxruntime": Runtime("sessions:open_onnxruntime", "onnxruntime", ("cpu", "cuda")),
+    "openvino": Runtime("openvino:open_openvino", "openvino", ("cpu",)),
     "onnxruntime-webgpu": Runtime("webgpu:open_plain", "onnxruntime_ep_webgpu", ("webgpu",)),
     "onnxruntime-webgpu-capture": Runtime("webgpu:open_captured", "onnxruntime_ep_webgpu", ("webgpu",)),
 }

@@ -2,7 +2,10 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +51,14 @@ def test_every_way_of_starting_is_measured(tmp_path):
     status, found = results(startup, tmp_path, "--model", "resnet50")
     assert (status, len(found)) == (0, 4)
     assert all(0 < each["first_result"] < each["exit"] and each["megabytes"] > 10 for each in found.values())
+
+
+def test_openvino_cannot_import_its_telemetry(tmp_path):
+    """The stand-in imports it as OpenVINO does."""
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it would report')")
+    (tmp_path / "openvino.py").write_text("try: import openvino_telemetry\nexcept ImportError: pass")
+    code = "import sys; sys.path.insert(0, sys.argv[1]); import benchmarks.runtimes.openvino as o; o.import_openvino()"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, cwd=Path(latency.__file__).parents[1])
 
 
 def test_nan_and_a_wrong_shape_never_agree():
