@@ -1,1 +1,1 @@
-"""Times a language model token by token, beside transformers on CUDA and beside onnxruntime on the CPU."""
+"""Times a language model through `ostinato.genai`, beside its peers, after checking their logits."""

@@ -1,8 +1,11 @@
-"""Times a language model token by token, from a token in Python to its logits in NumPy, after checking them."""
+"""Times a language model as a caller sees it, from tokens in Python to tokens in Python, after checking its logits."""
 
+import importlib.util
+import pkgutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,126 +13,187 @@ import numpy as np
 
 from benchmarks import options, timing
 from benchmarks.cases import TYPES, relative_error
-from benchmarks.decode.case import Case, survey
-from benchmarks.decode.runtimes import OPENERS
+from benchmarks.decode import genai
+from benchmarks.decode.case import ARCHITECTURES, CHECKED, Case, survey
+from benchmarks.decode.export import export
 from benchmarks.runtimes import OURS
 from benchmarks.workers import Failure, Worker
 
 # Bytes a second, from the makers' data sheets, by part of the name that nvidia-smi gives.
 BANDWIDTHS = {"H200": 4.8e12, "H100 80GB HBM3": 3.35e12, "H100 PCIe": 2.0e12}
+# By the package that each needs. A runner's `generate` yields once when it is ready to start, and then each token.
+PEERS = {"onnxruntime-genai": "onnxruntime_genai", "llama.cpp": "llama_cpp", "transformers": "transformers"}
+USUAL_PEERS = {"cpu": ["onnxruntime-genai", "llama.cpp"], "cuda": ["transformers"], "webgpu": []}
 
 
-def logits(begin, case):
-    """Follows a given text, so that every runtime sees the same tokens."""
-    feed, text, checked = begin(), case.text, case.checked
-    pieces = {case.prompt - 1: text[: case.prompt]} | {place: [text[place]] for place in range(case.prompt, len(text))}
-    rows = ((place, feed(tokens)) for place, tokens in pieces.items())
-    return np.array([row.astype(np.float32) for place, row in rows if place in checked])
+def open_runner(name, case, settings):
+    if name in (OURS, "onnxruntime-genai"):
+        return genai.Runner(PEERS.get(name, "ostinato.genai"), case, settings)
+    module = "llama" if name == "llama.cpp" else "pytorch"
+    return pkgutil.resolve_name(f"{__package__}.{module}:Runner")(case, settings)
 
 
-def generate(begin, case):
-    """The seconds that the prompt takes, and those of the greedy tokens after it."""
-    feed, prompt = begin(), case.text[: case.prompt]
-    start = time.perf_counter()
-    token = int(feed(prompt).argmax())
-    middle = time.perf_counter()
-    for _ in range(case.tokens):
-        token = int(feed([token]).argmax())
-    return middle - start, time.perf_counter() - middle
+def moments(runner, prompt, count, samples=False):
+    """When the runner started, and when each token came."""
+    return [time.perf_counter() for _ in runner.generate(prompt, count, samples)]
 
 
-def _export(case):
-    from benchmarks.decode import seeded
-
-    seeded.export(case)
-
-
-def export(case, timeout):
-    if not case.given and not (case.path.exists() and case.expected_path.exists()):
-        case.folder.mkdir(parents=True, exist_ok=True)
-        Worker(_export, case, timeout=timeout, environment={}).close()
+def take_turn(runner, case):
+    """Seconds: for a greedy token, for a sampled one, and from the long prompt to its first token."""
+    text, found = case.text, {}
+    for name, samples in (("greedy", False), ("sampled", True)):
+        if times := moments(runner, text[: case.prompt], case.tokens + 1, samples):
+            found[name] = (times[-1] - times[1]) / case.tokens
+    start, end = moments(runner, text[: case.long_prompt], 1)
+    return found | {"prompt": end - start}
 
 
-def prepare(name, case, exported, arguments):
-    """A worker that is ready, and its logits. transformers needs no export, and so compiles meanwhile."""
-    if name != "transformers":
-        exported.result()
+def checked_logits(runner, case):
+    """The logits along the case's text, and how far below the best any greedy token's logit is, against their spread.
+
+    The second shows that the loop which is timed, where tokens may never leave the device, computes the same.
+    """
+    text, prompt = case.text, case.text[: case.prompt]
+    _, *tokens = runner.generate(prompt, case.tokens + 1)
+    own = runner.logits(prompt, tokens[: min(4 * CHECKED, case.tokens)])
+    # No runner may choose an end token.
+    own[:, case.settings["eos_token_id"]] = own.min()
+    shortfall = max(row.max() - row[token] for row, token in zip(own, tokens)) / own.std()
+    take_turn(runner, case)
+    return runner.logits(text[: case.long_prompt], text[case.long_prompt :]), float(shortfall)
+
+
+def _expected(_, case, device):
+    from benchmarks.decode.pytorch import expected_logits
+
+    return expected_logits(case, "cuda" if device == "cuda" else "cpu")
+
+
+def _first_token(_, case, settings):
+    return genai.first_token(case, settings)
+
+
+def _longest_pause(_, case, settings, length):
+    times = moments(open_runner(OURS, case, settings), case.text[: case.prompt], length - case.prompt)
+    return float(np.diff(times[1:]).max())
+
+
+def in_new_process(function, timeout, *arguments):
+    with closing(Worker(int, timeout=timeout, environment={})) as worker:
+        return worker.call(function, *arguments)
+
+
+def expected_logits(case, arguments):
+    """PyTorch's, in float32."""
+    if not (path := case.path / f"expected_{case.long_prompt}.npy").exists():
+        np.save(path, in_new_process(_expected, arguments.timeout, case, arguments.device))
+    return np.load(path)
+
+
+def measure_starting(case, arguments):
+    settings, found = options.settings(arguments), {}
+    with options.empty_cache():
+        for name in ("empty", "warm") * arguments.first_token:
+            found[f"first token, {name} cache, s"] = in_new_process(_first_token, arguments.timeout, case, settings)
+    with options.empty_cache():
+        if length := arguments.pauses:
+            pause = in_new_process(_longest_pause, arguments.timeout, case, settings, length)
+            found[f"longest pause up to {length}, empty cache, ms"] = 1000 * pause
+    for name, value in found.items():
+        print(f"{name}: {value:.3g}", flush=True)
+    return found
+
+
+def prepare(name, case, arguments):
+    """A worker that is ready, with its logits and their shortfall."""
     start = time.perf_counter()
     try:
-        worker = Worker(OPENERS[name], case, options.settings(arguments), timeout=arguments.timeout, environment={})
-        got = worker.call(logits, case)
+        worker = Worker(open_runner, name, case, options.settings(arguments), timeout=arguments.timeout, environment={})
+        checked = worker.call(checked_logits, case)
     except Failure as error:
         print(f"{name} failed: {error}", flush=True)
         return None
     print(f"{name} ready after {time.perf_counter() - start:.1f} s", flush=True)
-    return worker, got
+    return worker, *checked
 
 
-def take_turn(worker, case, device):
+def _turn(worker, case, device):
     # The last runtime's threads spin for a while after its turn.
     time.sleep(0.25 if device == "cpu" else 0)
-    return worker.call(generate, case)
+    return worker.call(take_turn, case)
 
 
 def summarise(case, times, errors, nbytes):
     card, results = timing.machine().get("gpu", ""), {}
     peak = next((rate for name, rate in BANDWIDTHS.items() if name in card), None)
     for name, turns in times.items():
-        prompts, steps = zip(*turns)
-        speed = case.tokens / statistics.median(steps)
-        results[name] = {"tokens a second": speed, "prompt, ms": 1000 * statistics.median(prompts)}
-        results[name] |= {"error": errors[name], "GB/s": speed * nbytes / 1e9}
-        results[name] |= {"share of bandwidth": speed * nbytes / peak} if peak else {}
-        if OURS in times:
-            ratios = map(timing.median_ratio, (prompts, steps), zip(*times[OURS]))
-            results[name] |= dict(zip(("prompt's time over ours", "token's time over ours"), ratios))
+        own = {kind: [turn[kind] for turn in turns] for kind in turns[0]}
+        greedy, sampled, prompt = (
+            statistics.median(own.get(kind, [np.nan])) for kind in ("greedy", "sampled", "prompt")
+        )
+        results[name] = {"greedy, tokens a second": 1 / greedy, "sampled": 1 / sampled}
+        results[name] |= {f"prompt of {case.long_prompt}, ms": 1000 * prompt, "error": errors[name]}
+        results[name] |= {"GB/s": nbytes / greedy / 1e9} | ({"share": nbytes / greedy / peak} if peak else {})
+        for kind in times[OURS][0] if OURS in times else ():
+            ours = [turn[kind] for turn in times[OURS]]
+            results[name][f"{kind} over ours"] = timing.median_ratio(own.get(kind, [np.nan]), ours)
     return results
 
 
-def main(command_line=None):
+def parsed(command_line):
     parser = options.parser(__doc__)
     add = parser.add_argument
-    add("--model", type=Path, help="an export of SmolLM2-135M to time in place of the seeded one, beside onnxruntime")
-    add("--type", choices=TYPES, help="of the seeded model; fp16 on CUDA and fp32 elsewhere, unless given")
-    add("--layers", type=int, default=30, help="of the seeded model")
-    add("--prompt", type=int, default=128, help="the prompt's length")
-    add("--tokens", type=int, default=256, help="how many tokens follow it")
-    add("--peers", nargs="*", choices=sorted(OPENERS.keys() - {OURS}), help="the device's own, unless given")
-    add("--export-only", action="store_true", help="fills the folder, and times nothing")
+    add("--architecture", choices=ARCHITECTURES, default="smollm2-135m", help="of the seeded model")
+    add("--type", choices=[*TYPES, "int4"], help="of its weights; fp16 on CUDA and int4 elsewhere, unless given")
+    add("--model", type=Path, help="a folder from onnxruntime-genai's builder, in place of the seeded model")
+    add("--prompt", type=int, default=128, help="the length of the prompt that tokens follow")
+    add("--tokens", type=int, default=256, help="how many are timed")
+    add("--long-prompt", type=int, help="the length of the prompt that is timed; 4,096 on CUDA and 512 elsewhere")
+    add("--peers", nargs="*", choices=PEERS, help="the device's own that are installed, unless given")
+    add("--first-token", action="store_true", help="also times a new process, with an empty cache and a warm one")
+    add("--pauses", type=int, metavar="LENGTH", help="also finds the longest pause in a text of this length")
     arguments = parser.parse_args(command_line)
-    device, given = arguments.device, arguments.model
-    type = arguments.type or ("fp16" if device == "cuda" else "fp32")
-    case = Case(type, arguments.layers, arguments.prompt, arguments.tokens, arguments.folder, given)
-    peers = arguments.peers
-    peers = {"cuda": ["transformers"], "cpu": ["onnxruntime"]}.get(device, []) if peers is None else peers
-    if given and peers != ["onnxruntime"]:
-        parser.error("--model is checked against onnxruntime, so that must be the one peer")
-    if arguments.export_only:
-        return export(case, arguments.timeout) or 0
+    on_card = arguments.device == "cuda"
+    type = arguments.type or ("fp16" if on_card else "int4")
+    lengths = arguments.prompt, arguments.long_prompt or (4096 if on_card else 512), arguments.tokens
+    activations = type if type != "int4" else "fp16" if on_card else "fp32"
+    if arguments.model:
+        # A given model is checked against onnxruntime-genai, which alone can read it too.
+        arguments.peers = ["onnxruntime-genai"]
+    elif arguments.peers is None:
+        arguments.peers = [name for name in USUAL_PEERS[arguments.device] if importlib.util.find_spec(PEERS[name])]
+    if not 0 < lengths[0] <= lengths[1] or arguments.tokens < 1:
+        parser.error("--prompt must be from 1 to --long-prompt, and --tokens at least 1")
+    return Case(
+        arguments.architecture, type == "int4", activations, *lengths, arguments.folder, arguments.model
+    ), arguments
 
-    names = [OURS, *peers]
+
+def main(command_line=None):
+    case, arguments = parsed(command_line)
+    export(case)
+    starting, names = measure_starting(case, arguments), [OURS, *arguments.peers]
     with options.empty_cache(), ThreadPoolExecutor() as pool:
-        exported = pool.submit(export, case, arguments.timeout)
-        prepared = pool.map(partial(prepare, case=case, exported=exported, arguments=arguments), names)
-        ready = {name: pair for name, pair in zip(names, prepared) if pair}
+        expected = None if case.given else pool.submit(expected_logits, case, arguments)
+        prepared = pool.map(partial(prepare, case=case, arguments=arguments), names)
+        ready = {name: each for name, each in zip(names, prepared) if each}
         try:
-            if not ready or (given and len(ready) < len(names)):
+            if not ready or (case.given and len(ready) < len(names)):
                 return 1
-            exported.result()
-            expected = ready["onnxruntime"][1] if given else np.load(case.expected_path)
-            errors = {name: relative_error(got, expected) for name, (_, got) in ready.items()}
-            turns = {name: partial(take_turn, worker, case, device) for name, (worker, _) in ready.items()}
+            expected = expected.result() if expected else ready[names[1]][1]
+            errors = {name: max(relative_error(got, expected), short) for name, (_, got, short) in ready.items()}
+            turns = {name: partial(_turn, worker, case, arguments.device) for name, (worker, *_) in ready.items()}
             times = timing.take_turns(turns, arguments.rounds)
         finally:
-            for worker, _ in ready.values():
+            for worker, *_ in ready.values():
                 worker.close()
     nbytes, tolerance = survey(case)
     results = summarise(case, times, errors, nbytes)
     rows = [[name, *(f"{value:.4g}" for value in each.values())] for name, each in results.items()]
-    timing.print_table([case.path.stem, *next(iter(results.values()))], rows)
-    timing.write_json(arguments.json, case=vars(case), bytes_a_token=nbytes, results=results)
-    # On CUDA, float32 products are TF32's, whose operands have float16's precision.
-    tolerance = max(tolerance, 1e-2) if device == "cuda" else tolerance
-    if wrong := [name for name, error in errors.items() if error > tolerance]:
-        print(f"Wrong answers, with an error over {tolerance:g}: {', '.join(wrong)}")
+    timing.print_table([case.path.name, *next(iter(results.values()))], rows)
+    timing.write_json(arguments.json, case=vars(case), bytes_a_token=nbytes, results=results, starting=starting)
+    # On CUDA, float32 products are TF32's, whose operands have float16's precision. llama.cpp's cache is float16.
+    allowed = {name: max(tolerance, 1e-2 * (arguments.device == "cuda" or name == "llama.cpp")) for name in errors}
+    if wrong := [f"{name}, over {allowed[name]:g}" for name, error in errors.items() if not error <= allowed[name]]:
+        print(f"Wrong answers: {'; '.join(wrong)}")
     return int(bool(wrong) or len(ready) < len(names))

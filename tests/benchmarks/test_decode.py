@@ -1,50 +1,35 @@
-"""The decoding benchmark, and the example's loop that it times, on a decoder of one small layer."""
+"""The decoding benchmark on its tiny model, and the example."""
 
 import json
+import sys
 
 import numpy as np
+import pytest
 
-from benchmarks.decode.case import ARCHITECTURE
+from benchmarks.decode.case import CHECKED, Case
+from benchmarks.decode.export import export
 from benchmarks.decode.measure import main
-from examples.generate import Decoder, generate
-from tests.support import build, normal, reference, session
+from examples import generate
+from tests.generation.models import write
+from tests.support import reference
 
-WORDS = ARCHITECTURE["vocab_size"]
-
-
-def decoder():
-    return build(
-        """g (int64[B, L] input_ids, int64[B, S] attention_mask, float[B, 1, P, 64] "past_key_values.0.key")
-            => (float[B, L, V] logits, float[B, 1, S, 64] "present.0.key") {
-            e = Gather(table, input_ids)  x = MatMul(e, w)  h = Unsqueeze(x, one)
-            "present.0.key" = Concat<axis = 2>("past_key_values.0.key", h)
-            keys = Transpose<perm = [0, 1, 3, 2]>("present.0.key")  s = MatMul(h, keys)  p = Softmax(s)
-            o = MatMul(p, "present.0.key")  y = Squeeze(o, one)  z = MatMul(y, back)  logits = MatMul(z, out) }""",
-        table=normal(WORDS, 4),
-        w=normal(4, 64) / 8,
-        back=normal(64, 4),
-        out=normal(4, WORDS),
-        one=np.int64([1]),
-    )
+OPTIONS = "--architecture tiny --type fp32 --device cpu --threads 1 --prompt 3 --long-prompt 4 --tokens 2 --rounds 1"
 
 
-def test_greedy_tokens_are_onnxruntimes_and_come_again_after_rewinding():
-    theirs, past, tokens, expected = reference(decoder()), np.zeros((1, 1, 0, 64), np.float32), [5, 9, 300], []
-    for _ in range(6):
-        mask = np.ones((1, past.shape[2] + len(tokens)), np.int64)
-        logits, past = theirs.run(None, {"input_ids": [tokens], "attention_mask": mask, "past_key_values.0.key": past})
-        expected += (tokens := [int(logits[0, -1].argmax())])
-    ours = Decoder(session(decoder()), 8, 64)
-    assert list(generate(ours, [5, 9, 300], 6)) == expected
-    ours.rewind()
-    assert list(generate(ours, [5, 9, 300], 6, end=expected[2])) == expected[: expected.index(expected[2])]
+@pytest.mark.parametrize(("noise", "status"), [(0, 0), (1e-2, 1)])
+def test_logits_are_checked_and_tokens_timed(noise, status, tmp_path):
+    """onnxruntime's logits stand in for PyTorch's, which the benchmark would otherwise compute."""
+    export(case := Case("tiny", False, "fp32", 3, 4, 2, tmp_path))
+    session, text = reference(str(case.path / "model.onnx")), np.array([case.text])
+    caches = {each.name: np.zeros((1, 1, 0, 64), np.float32) for each in session.get_inputs()[2:]}
+    (logits,) = session.run(["logits"], {"input_ids": text, "attention_mask": np.ones_like(text), **caches})
+    np.save(case.path / "expected_4.npy", logits[0, -CHECKED - 1 :] * (1 + noise))
+    assert main([*OPTIONS.split(), "--folder", str(tmp_path), "--json", str(tmp_path / "out"), "--peers"]) == status
+    assert json.loads((tmp_path / "out").read_text())["results"]["ostinato"]["sampled"] > 0
 
 
-def test_both_runtimes_are_checked_and_timed(tmp_path, monkeypatch):
-    monkeypatch.setenv("OSTINATO_CACHE_DIR", str(tmp_path))
-    (model := tmp_path / "model.onnx").write_bytes(decoder())
-    options = f"--device cpu --threads 1 --prompt 5 --tokens 4 --rounds 1 --model {model} --json {tmp_path / 'out'}"
-    assert main(options.split()) == 0
-    results = json.loads((tmp_path / "out").read_text())["results"]
-    assert results.keys() == {"ostinato", "onnxruntime"} and 0 < results["ostinato"]["error"] < 1e-4
-    assert all(each["tokens a second"] > 0 for each in results.values())
+def test_the_example_answers(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["generate.py", str(write(tmp_path)), "why", "--tokens", "5"])
+    generate.main()
+    answer, speed = capsys.readouterr().out.split("\n\n")
+    assert answer and "tokens a second" in speed

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from ostinato._dtypes import Array
 from ostinato._generation.choice import CANDIDATES, LONGER_TEXT, NOISE, PARENTS, SCORES, SETTING_NAMES, SETTINGS, Rules
-from ostinato._generation.errors import Unsupported
+from ostinato._generation.errors import InvalidArgument, Unsupported
 from ostinato._generation.options import MAX_DRAFT
 from ostinato._generation.programs import Programs
 from ostinato._generation.step_model import LENGTH_AXIS, LOGITS, PADDING, TEXT
 from ostinato._generation.stepper import Call, Lane, Stepper
 from ostinato._lazy import cached_property
+from ostinato._runtime.shape_matcher import Shapes
 from ostinato._runtime.sizing import size_class
 from ostinato._runtime.tensor import DeviceTensor, resized
 
@@ -22,6 +24,7 @@ from ostinato._runtime.tensor import DeviceTensor, resized
 _PIECE, _CUDA_PIECE = 512, 4096
 # The positions whose logits one step gives, when all are asked for.
 _LOGITS_PIECE = 64
+_PREPARED = 64
 # Most texts end far short of a long context, so the caches start no longer than this, and double when they are full.
 _LEAST_CAPACITY, _MOST_FIRST_CAPACITY = 256, 8192
 
@@ -51,6 +54,7 @@ class Decoder:
         self._caches: dict[str, DeviceTensor] = {}
         self._choosers: dict[Rules, tuple[Stepper, dict[str, DeviceTensor]]] = {}
         self._loaded: set[int] = set()
+        self._prepared: dict[int, tuple[Call, ...] | None] = {}
 
     def configure(self, rules: Rules, settings: Array) -> None:
         """Sets how tokens are chosen from now on."""
@@ -61,6 +65,7 @@ class Decoder:
             updated = {} if results else {TEXT: LONGER_TEXT}
             self._choosers[rules] = Stepper(self._programs.choice(rules), self.lane, tensors, updated), results
         self._chooser, self._candidates = self._choosers[rules]
+        self._prepared = {}
         self.lane.write(self._settings, settings)
 
     def write_noise(self, noise: Array) -> None:
@@ -87,7 +92,7 @@ class Decoder:
                 if self.past:
                     place.fill(grown, replace(caches[name], shape=grown.shape))
                 caches[name] = grown
-        self._caches, self.capacity, self._loaded = caches, capacity, set()
+        self._caches, self.capacity, self._loaded, self._prepared = caches, capacity, set(), {}
         self._stepper = self._stepper_into(self._logits)
         vars(self).pop("_reordering", None)
 
@@ -118,11 +123,23 @@ class Decoder:
         self.rewind(length - count)
         self.reserve(length)
         if self.past + count == length and not self._rescales(length):
-            self.lane.run(self._call(self.past, count, count), self._choice(length, count))
+            calls = self._prepared.get(length) if count == 1 else None
+            self.lane.run(*calls or (self._call(self.past, count, count), self._choice(length, count)))
             self.past = length
         else:
             self._run([self._call(*piece) for piece in self._pieces(length, self.piece, count)], length)
             self.choose(length, count)
+
+    def prepare(self) -> None:
+        """Works out the next steps together. One by one, each would find the processor's caches full of weights."""
+        first, last = self.past + 1, min(self.past + _PREPARED, self.capacity, self._architecture.context - 1)
+        if first <= last and first not in self._prepared:
+            ends = [(self._shapes(length - 1, 1, 1), self._choice_shapes(length, 1)) for length in (first, last)]
+            both = zip((self._stepper, self._chooser), *ends)
+            self._prepared = dict.fromkeys(range(first, last + 1))
+            with suppress(InvalidArgument):
+                calls = zip(*(stepper.calls_between(start, end, last - first) for stepper, start, end in both))
+                self._prepared |= dict(enumerate(calls, first))
 
     def choose(self, length: int, count: int = 1) -> None:
         """From the logits that are there."""
@@ -162,7 +179,7 @@ class Decoder:
         stepper, found = self._stepper_into(logits), []
         for past, added, _ in pieces:
             wanted = added if self._has_all_logits else 1
-            self._run([self._call(past, added, wanted, stepper)], past + added)
+            self._run([stepper.call(self._shapes(past, added, wanted))], past + added)
             found.append(self._read(logits, wanted))
         return np.concatenate(found)[-count if self._has_all_logits else -1 :]
 
@@ -190,13 +207,18 @@ class Decoder:
         )
         return Stepper(self._runtime, self.lane, tensors, self._layout.outputs)
 
-    def _call(self, past: int, count: int, wanted: int, stepper: Stepper | None = None) -> Call:
-        shapes = self._layout.shapes(self.rows, self._architecture.context, past, count, wanted)
-        return (stepper or self._stepper).call(shapes)
+    def _call(self, past: int, count: int, wanted: int) -> Call:
+        return self._stepper.call(self._shapes(past, count, wanted))
 
     def _choice(self, length: int, count: int) -> Call:
+        return self._chooser.call(self._choice_shapes(length, count))
+
+    def _shapes(self, past: int, count: int, wanted: int) -> Shapes:
+        return self._layout.shapes(self.rows, self._architecture.context, past, count, wanted)
+
+    def _choice_shapes(self, length: int, count: int) -> Shapes:
         shapes = {TEXT: (length - count + 1, self.rows), LOGITS: (count, *self._logits.shape[1:])}
-        return self._chooser.call({**shapes, SETTINGS: self._settings.shape, NOISE: self._noise.shape})
+        return {**shapes, SETTINGS: self._settings.shape, NOISE: self._noise.shape}
 
     def _run(self, calls: list[Call], length: int) -> None:
         try:
@@ -231,9 +253,11 @@ class Decoder:
         """A step at each class of lengths, so that none has to wait for its kernels in the middle of a text."""
         for count in {size_class(count)[0] for count in range(1, draft + 2)} - self._loaded:
             past = 1
-            while past + count <= self.capacity:
-                yield self._call(past, count, count)
-                past = size_class(past)[1] + 1
+            # The model may refuse a length that no text will reach.
+            with suppress(InvalidArgument):
+                while past + count <= self.capacity:
+                    yield self._call(past, count, count)
+                    past = size_class(past)[1] + 1
             self._loaded.add(count)
 
     def _feed_padded(self, text: Array) -> None:

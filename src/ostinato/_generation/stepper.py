@@ -15,16 +15,17 @@ from ostinato._devices.device import Queue
 from ostinato._dtypes import Array
 from ostinato._generation.errors import InvalidArgument
 from ostinato._ir.instructions import Check
-from ostinato._plan.plan import DeviceOperand, Program
+from ostinato._plan.plan import DeviceOperand, Plan, Program, Segment
 from ostinato._runtime.aliasing import AliasedTensors, Aliases
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.binder import bind
 from ostinato._runtime.bound import BoundSegment
+from ostinato._runtime.formula import Formula, formula
 from ostinato._runtime.interpreter import Interpreter, Trace
 from ostinato._runtime.recompilation import further_starts
 from ostinato._runtime.records import Records
 from ostinato._runtime.runtime import Runtime
-from ostinato._runtime.shape_matcher import Shapes
+from ostinato._runtime.shape_matcher import Shapes, equality
 from ostinato._runtime.tensor import DeviceTensor
 
 MAX_RECORDS = 64
@@ -55,6 +56,7 @@ class Stepper:
         self._aliased = AliasedTensors(shared, outputs, Aliases(shared, updated)) if updated else None
         self.records = Records(MAX_RECORDS, runtime.compiled_model.log)
         self._arenas: dict[Interpreter, Arena | None] = {}
+        self._checks: dict[Arena, Formula | None] = {}
 
     def call(self, shapes: Shapes) -> Call:
         """Compiles a Plan if none takes these shapes."""
@@ -81,6 +83,24 @@ class Stepper:
                 )
         is_straight = trace.exit is None and not interpreter.is_random and not _profiler.is_on
         return Call(self, shapes, trace, self._arenas[interpreter] if is_straight else None)
+
+    def calls_between(self, first: Shapes, last: Shapes, steps: int) -> list[Call]:
+        """Those from one to the other, where some sizes grow by one a step. It gives none unless that is quick.
+
+        The shapes are matched only at the ends, which settles the equalities and the ranges of sizes in between.
+        """
+        start, end = self.call(first), self.call(last)
+        if start.arena is None or start.arena is not end.arena or not (checks := self._checks[start.arena]):
+            return []
+        values, stage = start.trace.values, start.trace.segments[0].binding.stage
+        growing = [(name, value) for name, value in values.items() if end.trace.values[name] != value]
+        calls = []
+        for step in range(steps + 1):
+            moved = values.extended([(name, value + step) for name, value in growing])
+            if min(checks(moved)) < 0:
+                break
+            calls.append(Call(self, {}, Trace(moved, (stage.sized(moved),)), start.arena))
+        return calls
 
     def load(self, calls: Iterable[Call]) -> None:
         """Builds the kernels of all these in one batch, and chooses their variants."""
@@ -112,6 +132,7 @@ class Stepper:
             ):
                 return None
             arena.adopt(slot, tensor.memory)
+        self._checks[arena] = _checks_of(plan)
         return arena
 
 
@@ -162,6 +183,13 @@ class Lane:
         while self._arenas:
             self._arenas.pop().synchronize()
         self._copied.clear()
+
+
+def _checks_of(plan: Plan) -> Formula | None:
+    """The conditions, other than equalities, of a Plan that is nothing but checks and one segment."""
+    if [type(each) for each in plan.body if not isinstance(each, Check)] != [Segment]:
+        return None
+    return formula((0, *(each.condition for each in plan.body if isinstance(each, Check) and not equality(each))))
 
 
 def _joined(first: BoundSegment, second: BoundSegment) -> BoundSegment:
