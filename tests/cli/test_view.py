@@ -17,7 +17,7 @@ def test_the_tree_and_the_table_show_achieved_rates(profile):
     shown = rows(printed("view", profile))
     assert "100.0% 100 µs 1.5 T 151 G 160 all/request" in shown
     assert "60.0% 60 µs 2 T 100 G ├ first/matmul_tanh" in shown
-    assert "60.0% 10 × 6 µs 2 T 100 G matmul_tanh request/net/first" in shown
+    assert "60.0% 10 × 6 µs 2 T 100 G memory 3% matmul_tanh request/net/first" in shown
 
 
 def test_small_and_deep_frames_fold(profile):

@@ -7,6 +7,7 @@ import typer
 
 from ostinato._cli import options, sessions, terminal
 from ostinato._cli.bench import time_calls
+from ostinato._cli.peaks import store_peaks
 from ostinato._cli.view import Html, view
 from ostinato._errors import InvalidArgument
 
@@ -46,6 +47,7 @@ def profile(
     profiler.finalize(started)
     terminal.note(name + suffix, "wrote", "green")
     if not trace:
+        store_peaks(Path(name + suffix))
         view([Path(name + suffix)], html=html, as_json=as_json)
     elif as_json:
         terminal.print_json({"trace": name + suffix})

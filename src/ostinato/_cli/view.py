@@ -11,9 +11,10 @@ import typer
 from rich.text import Text
 
 from ostinato._cli import options, terminal
+from ostinato._cli.peaks import add_peaks
 from ostinato._errors import InvalidArgument
 from ostinato._profiler.viewer.page import render_page
-from ostinato._profiler.viewer.peaks import peaks
+from ostinato._profiler.viewer.peaks import roof_of
 from ostinato._profiler.viewer.profile import Profile, filtered, merged, per_call, read_profile, to_hatchet
 from ostinato._profiler.viewer.summary import Frame, Grouping, kernels, tree
 from ostinato._storage.atomic import write_atomically
@@ -29,7 +30,7 @@ def view(
     include: Annotated[str | None, typer.Option(metavar="REGEX", help="Keep the paths that match.")] = None,
     exclude: Annotated[str | None, typer.Option(metavar="REGEX", help="Drop the paths that match.")] = None,
     depth: Annotated[int | None, typer.Option(min=0, help="Levels of the tree to show.")] = None,
-    min_share: Annotated[float, typer.Option(min=0, help="Reduction frames under this percentage of the time.")] = 2,
+    min_share: Annotated[float, typer.Option(min=0, help="Fold the frames under this percentage of the time.")] = 2,
     top: Annotated[int, typer.Option(min=0, help="Rows of the table.")] = 10,
     by: Annotated[Grouping, typer.Option(help="What makes a row of the table.")] = Grouping.path,
     html: Html = None,
@@ -40,14 +41,17 @@ def view(
 ) -> None:
     """Show, filter, merge and compare profiles."""
     shown, before = _load(profiles, include, exclude), _load(baseline, include, exclude) if baseline else None
+    if html and not (peak_flops and peak_bandwidth):
+        add_peaks(shown)
     if output:
         _write(output, json.dumps(to_hatchet(shown)))
     if before:
         shown, before = per_call(shown), per_call(before)
     root, heaviest = tree(shown, before), kernels(shown, before, by)[:top]
+    if roof := roof_of(shown, peak_flops, peak_bandwidth):
+        roof.judge([*root.descendants(), *heaviest])
     if html:
         title = " + ".join(path.stem for path in profiles) + (f" against {baseline[0].stem}" if baseline else "")
-        roof = peaks(shown, kernels(shown), peak_flops, peak_bandwidth)
         _write(html, render_page(title, shown, root, roof))
     if as_json:
         terminal.print_json({"tree": asdict(root), "kernels": list(map(asdict, heaviest))})
@@ -121,7 +125,7 @@ def _tree_lines(frame: Frame, branch: str, indent: str, depth: int, least: float
         frame = frame.children[0]
         names.append(frame.name)
     above = terminal.text("".join(f"{name}/" for name in names[:-1]))
-    label = Text.assemble((branch, "dim"), above, no_wrap=True, overflow="ellipsis")
+    label = Text.assemble((branch, "dim"), above)
     yield frame, label.append(terminal.text(frame.name, "" if frame.children else "cyan"))
     children = _folded(frame.children, least) if depth else []
     for child in children:
@@ -156,6 +160,8 @@ def _print_kernels(root: Frame, heaviest: list[Frame]) -> None:
     columns = _columns(root)
     if not root.baseline:
         columns[">time"] = lambda frame: f"{frame.count:.0f} × {terminal.duration(frame.time / (frame.count or 1))}"
+        if any(frame.bound for frame in heaviest):
+            columns["<bound by"] = lambda frame: frame.bound and f"{frame.bound} {frame.attained:.0%}"
     columns["kernel"] = lambda frame: terminal.text(frame.name, "cyan").append(
         terminal.text(f" {frame.place}", "default")
     )

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ostinato import InvalidArgument, NoSuchFile
-from ostinato._profiler.viewer.peaks import Peak, peaks
+from ostinato._profiler.viewer.peaks import Peak, Roof, roof_of
 from ostinato._profiler.viewer.profile import filtered, merged, parse_profile, per_call, read_profile, to_hatchet
 from ostinato._profiler.viewer.summary import Grouping, kernels, tree
 from tests.profiler.viewer.profiles import H100, frame, hatchet, kernel, network, saved
@@ -74,10 +74,24 @@ def test_a_difference_does_not_depend_on_the_number_of_runs_or_on_replay():
     assert tree(after, before).change == 993
 
 
-def test_the_roof_is_given_or_rated_or_reached():
-    card, unknown = parsed(network()), parsed([network()[0], {}])
-    assert [peak.rate for peak in peaks(card, kernels(card), None, None)] == pytest.approx([1070e12, 3.35e12], 1e-3)
-    assert peaks(unknown, kernels(unknown), 5e12, None) == [Peak(5e12, "given peak"), Peak(3e11, "best kernel")]
+def test_the_roof_is_given_or_measured_or_rated():
+    rated = roof_of(parsed(network()))
+    assert (rated.arithmetic.rate, rated.memory.rate) == pytest.approx((1070e12, 3.35e12), 1e-3)
+    workers = [hatchet(device=H100 | {"peak_flops": flops, "peak_bandwidth": 3e12}) for flops in (6e14, 7e14)]
+    measured = merged(map(parsed, workers))
+    assert roof_of(measured) == Roof(Peak(7e14, "measured"), Peak(3e12, "measured"))
+    assert roof_of(measured, 5e12).arithmetic == Peak(5e12, "given")
+
+
+@pytest.mark.parametrize("device", [{}, {"peak_flops": "fast", "peak_bandwidth": -1}])
+def test_a_profiles_own_kernels_make_no_roof(device):
+    assert roof_of(parsed([network()[0], {"CPU": {"0": device}}])) is None
+
+
+def test_a_kernel_is_bound_by_the_peak_that_it_comes_nearer_to():
+    found = kernels(parsed(network()))
+    Roof(Peak(4e12, ""), Peak(4e11, "")).judge(found)
+    assert [(each.bound, each.attained) for each in found] == [("arithmetic", 0.5), ("memory", 0.75), ("memory", 0.02)]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -130,7 +130,7 @@ class CpuQueue:
 
 class CpuDevice:
     def __init__(self, description: Description, threads: int, spins: bool = True) -> None:
-        self.description = description
+        self.description = replace(description, properties={"threads": threads})
         self._threads, self._spins = threads, spins
         self._outputs = ArrayPool(partial(_aligned, alignment=_PAGE), _MOST_POOLED_BYTES)
 

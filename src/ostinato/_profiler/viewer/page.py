@@ -9,14 +9,14 @@ from dataclasses import asdict
 from importlib import resources
 from string import Template
 
-from ostinato._profiler.viewer.peaks import Peak
+from ostinato._profiler.viewer.peaks import Roof
 from ostinato._profiler.viewer.profile import Profile
 from ostinato._profiler.viewer.summary import Frame
 
-_SCRIPTS = ("shared.js", "flame.js", "roofline.js", "table.js", "main.js")
+_SCRIPTS = ("shared.js", "details.js", "keys.js", "flame.js", "roofline.js", "table.js", "main.js")
 
 
-def render_page(title: str, profile: Profile, root: Frame, peaks: list[Peak]) -> str:
+def render_page(title: str, profile: Profile, root: Frame, roof: Roof | None) -> str:
     devices = [
         str(properties.get("name") or f"{kind} {number}")
         for kind, group in profile.devices.items()
@@ -29,7 +29,7 @@ def render_page(title: str, profile: Profile, root: Frame, peaks: list[Peak]) ->
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         # Inside a script element, only `<` can begin something that is not text.
-        data=json.dumps(data | {"peaks": list(map(asdict, peaks))}).replace("<", "\\u003c"),
+        data=json.dumps(data | {"roof": roof and asdict(roof)}).replace("<", "\\u003c"),
     )
 
 

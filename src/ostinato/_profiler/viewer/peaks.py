@@ -1,13 +1,15 @@
-"""The roof of a roofline plot."""
+"""A device's roofline, and what it says of each kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ostinato._profiler.viewer.profile import Metrics, Profile, is_number
 from ostinato._profiler.viewer.summary import Frame
 
+# The properties in which a device's measured peaks are stored.
+PEAK_FLOPS, PEAK_BANDWIDTH = MEASURED = "peak_flops", "peak_bandwidth"
 # Dense float16 operations in a clock of one multiprocessor, on the data-centre chip of each architecture.
 _TENSOR_OPERATIONS = {"80": 2048, "90": 4096, "100": 8192}
 
@@ -20,25 +22,46 @@ class Peak:
     source: str
 
 
-def peaks(profile: Profile, kernels: Sequence[Frame], flops: float | None, bandwidth: float | None) -> list[Peak]:
-    """Operations, then bytes: as given, or from the device's properties, or else the best that a kernel reached."""
-    devices = [properties for group in profile.devices.values() for properties in group.values()]
-    device = devices[0] if devices and all(each == devices[0] for each in devices) else {}
+@dataclass(frozen=True)
+class Roof:
+    arithmetic: Peak
+    memory: Peak
+
+    def judge(self, frames: Iterable[Frame]) -> None:
+        """A kernel is bound by whichever would take longer at its peak: its operations or its bytes."""
+        for frame in frames:
+            if frame.time and frame.bytes and not frame.children:
+                memory = frame.rate(frame.bytes) / self.memory.rate
+                arithmetic = frame.rate(frame.flops) / self.arithmetic.rate
+                frame.attained, frame.bound = max((memory, "memory"), (arithmetic, "arithmetic"))
+
+
+def roof_of(profile: Profile, flops: float | None = None, bandwidth: float | None = None) -> Roof | None:
+    """Each peak is the one given, or else the device's measured one, or else its rated one."""
+    _, device = only_device(profile) or ("", {})
     operations = _TENSOR_OPERATIONS.get(str(device.get("arch")).removeprefix("sm_"), 0)
     # Clocks are in kHz, and memory moves data on both edges of its clock.
-    rated_flops = operations * _product(device, "num_sms", "clock_rate") * 1e3
-    rated_bandwidth = 2 * _product(device, "memory_clock_rate", "bus_width") * 1e3 / 8
-    return [
-        _peak(flops, Peak(rated_flops, "float16 peak"), [kernel.rate(kernel.flops) for kernel in kernels]),
-        _peak(bandwidth, Peak(rated_bandwidth, "memory peak"), [kernel.rate(kernel.bytes) for kernel in kernels]),
-    ]
+    rated_flops = operations * _number(device, "num_sms") * _number(device, "clock_rate") * 1e3
+    rated_bandwidth = 2 * _number(device, "memory_clock_rate") * _number(device, "bus_width") * 1e3 / 8
+    arithmetic = _first_known(flops, _number(device, PEAK_FLOPS), rated_flops)
+    memory = _first_known(bandwidth, _number(device, PEAK_BANDWIDTH), rated_bandwidth)
+    return Roof(arithmetic, memory) if arithmetic and memory else None
 
 
-def _product(device: Metrics, first: str, second: str) -> float:
-    return device[first] * device[second] if is_number(device.get(first)) and is_number(device.get(second)) else 0
+def only_device(profile: Profile) -> tuple[str, Metrics] | None:
+    """The type and properties that all of a profile's devices share, with the highest peaks that were measured."""
+    devices = [(kind, properties) for kind, group in profile.devices.items() for properties in group.values()]
+    plain = [(kind, {name: x for name, x in each.items() if name not in MEASURED}) for kind, each in devices]
+    if not plain or any(each != plain[0] for each in plain):
+        return None
+    kind, properties = plain[0]
+    return kind, properties | {name: max(_number(each, name) for _, each in devices) for name in MEASURED}
 
 
-def _peak(given: float | None, rated: Peak, reached: list[float]) -> Peak:
-    if given:
-        return Peak(given, "given peak")
-    return rated if rated.rate > 0 else Peak(max(reached, default=0), "best kernel")
+def _number(device: Metrics, name: str) -> float:
+    return device[name] if is_number(device.get(name)) else 0
+
+
+def _first_known(*rates: float | None) -> Peak | None:
+    known = (Peak(rate, source) for rate, source in zip(rates, ("given", "measured", "rated")) if rate and rate >= 1)
+    return next(known, None)

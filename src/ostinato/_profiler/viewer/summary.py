@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -34,7 +35,8 @@ class Grouping(StrEnum):
 class Frame:
     """Totals over a subtree or a group of kernels. Times are in nanoseconds, and `baseline` is the other profile's.
 
-    `metrics` has the numbers that the program added, and `details` the rest.
+    `metrics` has the numbers that the program added, and `details` the rest. Under a roofline, a kernel is `bound` by
+    "memory" or "arithmetic", and has `attained` a fraction of that peak.
     """
 
     name: str
@@ -44,6 +46,8 @@ class Frame:
     count: float = 0
     flops: float = 0
     bytes: float = 0
+    bound: str = ""
+    attained: float = 0
     metrics: dict[str, float] = field(default_factory=dict)
     details: Metrics = field(default_factory=dict)
     children: list[Frame] = field(default_factory=list)
@@ -51,6 +55,11 @@ class Frame:
     @property
     def change(self) -> float:
         return self.time - self.baseline
+
+    def descendants(self) -> Iterator[Frame]:
+        yield self
+        for child in self.children:
+            yield from child.descendants()
 
     def rate(self, amount: float) -> float:
         """Per second."""

@@ -1,12 +1,11 @@
-const search = document.getElementById("search");
 let focus = profile.root;
 
 function draw() {
-  const wanted = search.value.toLowerCase();
-  const matches = (frame) => `${frame.place}/${frame.name} ${frame.details.operator ?? ""}`.toLowerCase().includes(wanted);
+  const text = wanted();
+  const matches = (frame) => frame.searched.includes(text);
   const isGone = (frame) => frame.baseline && !frame.time && !frame.children.length;
   const kernels = [...descendants(focus)].filter((frame) => isKernel(frame) || isGone(frame));
-  document.getElementById("tip").hidden = true;
+  tip.hidden = true;
   drawFlame(focus, matches, (frame) => {
     focus = frame;
     draw();
@@ -18,7 +17,7 @@ function draw() {
 function drawHeader({ title, devices, root }) {
   const totals = [
     [comparing ? "One call of each kernel" : "Kernel time", duration(root.time)],
-    comparing ? ["Change", change(root)] : ["Launches", root.count.toLocaleString("en")],
+    comparing ? ["Change", `${change(root)} (${relativeChange(root)})`] : ["Launches", root.count.toLocaleString("en")],
     ["Compute", quantity(rate(root, "flops"), "FLOP/s")],
     ["Bandwidth", quantity(rate(root, "bytes"), "B/s")],
   ];

@@ -1,9 +1,11 @@
 // The profile, and what the three views have in common. The scripts are joined into one module.
 
 const profile = JSON.parse(document.getElementById("data").textContent);
+const search = document.getElementById("search");
 const comparing = profile.root.baseline > 0;
 const COLOURS = ["#6ea8e6", "#f2a35e", "#6cc59a", "#e8858c", "#b196e0", "#e0c75a", "#62c3d0"];
 const OTHER_COLOUR = "#aab1ba";
+const NEW_COLOUR = "#c9a6f0";
 
 // A string among the children becomes a text node, so no name is ever parsed.
 function element(tag, properties = {}, ...children) {
@@ -23,8 +25,18 @@ const quantity = (value, unit) => (value ? prefixed(value) + unit : "–");
 const rate = (frame, amount) => (frame.time ? (frame[amount] / frame.time) * 1e9 : 0);
 const share = (frame) => `${((100 * frame.time) / (profile.root.time || 1)).toFixed(1)}%`;
 const change = (frame) => (frame.time > frame.baseline ? "+" : "") + duration(frame.time - frame.baseline);
+// A path is found whether it is typed as the table shows it or as the flame graph does.
+const normal = (text) => text.toLowerCase().replaceAll(" / ", "/");
+const wanted = () => normal(search.value).trim();
+const verdict = (frame) => (frame.bound ? `${frame.bound} ${Math.round(100 * frame.attained)}%` : "–");
 const isKernel = (frame) => frame.parent && frame.count > sum(frame.children, "count") + 1e-6;
 const kind = (frame) => frame.name.replace(/ #\d+$/, "");
+
+function relativeChange({ time, baseline }) {
+  if (!time || !baseline) return time ? "new" : baseline ? "gone" : "–";
+  const percent = Number((100 * (time / baseline - 1)).toFixed(1));
+  return `${percent > 0 ? "+" : ""}${percent.toLocaleString("en")}%`;
+}
 
 function sum(frames, amount) {
   return frames.reduce((total, frame) => total + frame[amount], 0);
@@ -42,6 +54,10 @@ function ancestors(frame) {
 for (const frame of descendants(profile.root)) {
   for (const child of frame.children) child.parent = frame;
   frame.place = ancestors(frame).slice(1).map(({ name }) => name).filter((name) => name !== "<captured_at>").join("/");
+  frame.path = frame.parent ? `${frame.parent.path}/${frame.name}` : frame.name;
+  const { operator, fuses } = frame.details;
+  const inside = [`${frame.place}/${frame.name}`, operator, fuses, frame.bound];
+  frame.searched = normal([frame.path, ...inside].join("\n"));
 }
 
 // The kinds of kernel that take the most time, each with a colour and its time.
@@ -54,9 +70,11 @@ const palette = (() => {
   return new Map(largest.map(([name, time], place) => [name, { colour: COLOURS[place], time }]));
 })();
 
+// The colour deepens ever more slowly, so a tenfold change still looks greater than a threefold one.
 function changeColour(ratio) {
-  const strength = Math.min(1, Math.abs(Math.log2(ratio)));
-  return `hsl(${ratio > 1 ? 5 : 212} ${Math.min(80, 400 * strength)}% ${88 - 24 * strength}%)`;
+  if (ratio === Infinity) return NEW_COLOUR;
+  const strength = 1 - 1 / (1 + Math.abs(Math.log2(Number.isNaN(ratio) ? 1 : ratio)));
+  return `hsl(${ratio > 1 ? 5 : 212} ${Math.min(85, 600 * strength)}% ${90 - 40 * strength}%)`;
 }
 
 function colour(frame) {
@@ -68,33 +86,4 @@ function swatch(background) {
   const made = element("span", { className: "swatch" });
   made.style.background = background;
   return made;
-}
-
-function facts(frame) {
-  const shown = (name, value) => (name.includes("(ns)") && typeof value === "number" ? duration(value) : String(value));
-  return [
-    ["time", `${duration(frame.time)} (${share(frame)})`],
-    ...(comparing ? [["baseline", duration(frame.baseline)], ["change", change(frame)]] : []),
-    ...(isKernel(frame) ? [["calls", `${frame.count}, of ${duration(frame.time / frame.count)}`]] : []),
-    ["compute", quantity(rate(frame, "flops"), "FLOP/s")],
-    ["bandwidth", quantity(rate(frame, "bytes"), "B/s")],
-    ...Object.entries({ ...frame.metrics, ...frame.details })
-      .filter(([name, value]) => value !== "" && !name.startsWith("device_"))
-      .map(([name, value]) => [name.replace(/\s*\((ns|pty|exc)\)/g, ""), shown(name, value)]),
-  ];
-}
-
-function explainOnHover(target, frame) {
-  const tip = document.getElementById("tip");
-  target.addEventListener("pointermove", ({ clientX, clientY }) => {
-    const rows = facts(frame).flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
-    const place = element("div", { className: "muted" }, frame.place);
-    tip.replaceChildren(element("strong", {}, frame.name), place, element("dl", {}, ...rows));
-    tip.hidden = false;
-    tip.style.left = "0";
-    tip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
-    const below = clientY + 18 + tip.offsetHeight < innerHeight;
-    tip.style.top = `${Math.max(0, below ? clientY + 18 : clientY - tip.offsetHeight - 10)}px`;
-  });
-  target.addEventListener("pointerleave", () => (tip.hidden = true));
 }
