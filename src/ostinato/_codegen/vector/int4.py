@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ FLOAT = DType.float32
 # The width of a strip.
 VECTORS = 2
 _LONGEST_RUN = 32
-_LINE = 64
+_LINE, _STREAMS = 64, 4
 # The exchanges of bits that spread each bundle of codes evenly over a word, by the bits of a code and the bundle.
 _NIBBLES, _BYTES = (4, 0x00F000F0), (8, 0x0000FF00)
 _EXCHANGES = {(4, 2): (_NIBBLES, _BYTES), (4, 4): (_BYTES, _NIBBLES), (8, 2): (_BYTES,)}
@@ -83,6 +84,11 @@ class PackedWeights:
         return self.depth // self.run_length
 
     @property
+    def planes(self) -> int:
+        """A run's words are dealt out to places far apart. A core keeps more lines in flight for several streams."""
+        return min(self.run_length // self.kernel.per_word, _STREAMS)
+
+    @property
     def lane(self) -> Lane:
         return Lane(self.lanes, "lane", self.lanes)
 
@@ -98,15 +104,15 @@ class PackedWeights:
             table.position: lambda flat, table=table: self._pack(stored(flat, stored_type(table))) for table in tables
         }
 
-    def _pack(self, table: Array) -> Array:
+    def _pack(self, table: Array, planes: int = 1) -> Array:
         """From a row for each column to strips, which have all their columns for each index in a row."""
         rows = table.reshape(evaluate(self.kernel.matrices, {}), self.columns, -1)
         if missing := -self.columns % self.width:
             rows = np.pad(rows, [(0, 0), (0, missing), (0, 0)])
-        return rows.reshape(-1, self.width, rows.shape[2]).transpose(0, 2, 1).flatten()
+        return rows.reshape(-1, self.width, rows.shape[2] // planes, planes).transpose(3, 0, 2, 1).flatten()
 
     def _pack_codes(self, table: Array) -> Array:
-        words = self._pack(table)
+        words = self._pack(table, self.planes)
         for start in range(0, words.size, _CACHED_WORDS):
             part = words[start : start + _CACHED_WORDS]
             for distance, middle in _EXCHANGES.get((self.kernel.bits, self.bundle), ()):
@@ -125,32 +131,35 @@ class PackedWeights:
 
     def run(self, code: Emitter, strip: Dim, number: Dim) -> list[Run]:
         """Reads a run for each vector of a strip."""
-        kernel, words = self.kernel, self.run_length // self.kernel.per_word
-        codes, scales, *zeros = self._tables(code, strip, number)
-        mask = sum(2 * kernel.middle - 1 << shift for shift in range(0, 32, 32 // self.bundle))
+        words, factors = self._rows(code, strip, number)
+        mask = sum(2 * self.kernel.middle - 1 << shift for shift in range(0, 32, 32 // self.bundle))
 
         def bundles(place: Dim) -> Iterator[Expr]:
-            for word in range(words):
-                for shift in range(0, 32 // self.bundle, kernel.bits):
-                    yield (read(codes, word * self.width + place) >> shift & mask).bitcast(DType.int32)
+            for word, shift in itertools.product(words, range(0, 32 // self.bundle, self.kernel.bits)):
+                yield (read(word, place) >> shift & mask).bitcast(DType.int32)
 
-        return [Run([*bundles(place)], *(read(table, place) for table in (scales, *zeros))) for place in self.places]
+        return [Run([*bundles(place)], *(read(row, place) for row in factors)) for place in self.places]
 
     def prefetch(self, code: Emitter, strip: Dim, number: Dim, level: int) -> None:
         """The runs past a strip's last are those of the next strip."""
-        codes, *others = self._tables(code, strip, number)
-        for table, rows in (codes, self.run_length // self.kernel.per_word), *((table, 1) for table in others):
-            for start in range(0, rows * self.width, _LINE // table.dtype.itemsize):
-                code.ordered(Code.PREFETCH, code.element(table, start), detail=level)
+        for row in itertools.chain(*self._rows(code, strip, number)):
+            for start in range(0, self.width, _LINE // row.dtype.itemsize):
+                code.ordered(Code.PREFETCH, code.element(row, start), detail=level)
 
-    def _tables(self, code: Emitter, strip: Dim, number: Dim) -> Iterator[Buffer]:
-        """The codes, the scales and any zero points, from a run on."""
-        kernel = self.kernel
-        depth = ((kernel.matrix * self.strips + strip) * self.runs + number) * self.run_length
-        for table in filter(None, (kernel.codes, kernel.scales, kernel.zeros)):
+    def _rows(self, code: Emitter, strip: Dim, number: Dim) -> tuple[list[Buffer], list[Buffer]]:
+        """A strip's rows for a run: one for each word of its codes, and those of its scales and any zero points."""
+        kernel, words = self.kernel, self.run_length // self.kernel.per_word
+        run = (kernel.matrix * self.strips + strip) * self.runs + number
+        plane = kernel.matrices * self.strips * self.runs * words // self.planes
+
+        def row(table: Buffer, index: Dim) -> Buffer:
             whole = code.view(code.element(table, 0), stored_type(table))
-            row = depth // (kernel.per_word if table is kernel.codes else kernel.block)
-            yield code.view(code.element(whole, row * self.width), whole.dtype)
+            return code.view(code.element(whole, index * self.width), whole.dtype)
+
+        codes = [row(kernel.codes, i % self.planes * plane + (run * words + i) // self.planes) for i in range(words)]
+        return codes, [
+            row(table, run * self.run_length // kernel.block) for table in (kernel.scales, kernel.zeros) if table
+        ]
 
     def left(self, row: Dim, depth: Dim) -> Expr:
         rows, left = merged(self.kernel.rows, self.kernel.left)

@@ -20,7 +20,7 @@ from ostinato._symbolic.index import volume
 
 # The unpacked weights of a stretch stay in the first-level cache for a whole band of rows.
 _STRETCH_BYTES, _BAND = 20 << 10, 192
-_RUNS_AHEAD = 8
+_RUNS_AHEAD = 12
 # With more rows than this, it is quicker to unpack the weights once.
 FEW_ROWS = 2
 
