@@ -69,7 +69,9 @@ def _lengthy(name: str) -> Any:
 def _brief(name: str) -> Callable[..., Any]:
     """One that keeps the GIL. While the compiler runs, getting that back takes 5 ms."""
     function = _lengthy(name)
-    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes or ())(ctypes.cast(function, ctypes.c_void_p).value)
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes or ())(
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+    )
 
 
 def _target_machine(target: Target) -> llvm.TargetMachine:

@@ -89,7 +89,8 @@ def _binary(program: Program, target: Target, folder: Path) -> bytes | str:
 def _work(connection: socket.socket, folder: Path) -> None:
     with connection.makefile("rb") as jobs, suppress(EOFError):
         while True:
-            connection.sendall(pickle.dumps(_binary(*pickle.load(jobs), folder)))
+            program, target = pickle.load(jobs)
+            connection.sendall(pickle.dumps(_binary(program, target, folder)))
 
 
 def _fork_worker(control: socket.socket, connection: socket.socket, folder: Path) -> None:

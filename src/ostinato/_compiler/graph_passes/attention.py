@@ -139,6 +139,10 @@ def _paths_to_products(weights: Tensor) -> Iterator[_Between]:
     def inputs(value: Value) -> list[Value]:
         return [operand for operand in value.operands if operand in near] if isinstance(value, Map | Reduce) else []
 
+    # A softmax subtracts a maximum. Without this test, a whole residual stream would be spelled out for each product.
+    peaks = [value for value in near if isinstance(value, Reduce) and value.op is Op.MAX]
+    if not peaks:
+        return
     order: list[Value] = postorder([weights], inputs)
     for product in near:
         if isinstance(product, MatMul) and product.dtype in _TYPES:
@@ -146,7 +150,8 @@ def _paths_to_products(weights: Tensor) -> Iterator[_Between]:
             for value in order:
                 if not above.isdisjoint(inputs(value)):
                     above.add(value)
-            yield _Between(product, above)
+            if not above.isdisjoint(peaks):
+                yield _Between(product, above)
 
 
 def _unrounded(value: Expr) -> Expr:
