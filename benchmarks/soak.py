@@ -1,6 +1,11 @@
-"""Runs one session from several threads over many shapes. Every answer must be right, and memory must level off."""
+"""Runs sessions from several threads over many shapes. Every answer must be right, and memory must level off.
+
+One session lasts throughout. Others, of several models, are opened, used for a while and dropped.
+"""
 
 import argparse
+import gc
+import itertools
 import shutil
 import subprocess
 import time
@@ -17,7 +22,7 @@ from benchmarks.cases import relative_error
 from benchmarks.runtimes import PROVIDERS
 
 MODEL = """<ir_version: 10, opset_import: ["" : 21]>
-soak (int64[batch, length] ids) => (float[batch, length, 32] y) {
+soak (int64[batch, length] ids) => (float[batch, length, width] y) {
     x = Gather(table, ids)
     projected = MatMul(x, w)
     keys = Transpose<perm = [0, 2, 1]>(projected)
@@ -26,6 +31,7 @@ soak (int64[batch, length] ids) => (float[batch, length, 32] y) {
     mixed = MatMul(weights, x)
     y = Add(mixed, x) }"""
 BATCHES, WORDS, STAGES = 5, 1000, 10
+WIDTHS = 32, 16, 24, 32
 TOLERANCE = 1e-4
 # Allocators give memory back in their own time, so the second half may stand this much above the first.
 SLACK_MEGABYTES = 16
@@ -38,23 +44,43 @@ def answer(ids, table, w):
     return (weights / weights.sum(-1, keepdims=True) @ x + x).astype(np.float32)
 
 
-def prepare(shapes, provider):
-    """A session, and two inputs of each shape with their answers, so that a stale answer is a wrong one."""
-    random = np.random.default_rng(0)
-    table, w = (random.normal(0, 0.5, (rows, 32)).astype(np.float32) for rows in (WORDS, 32))
-    model = onnx.parser.parse_model(MODEL)
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (table, w), ("table", "w")))
-    session = ostinato.InferenceSession(model.SerializeToString(), providers=[(provider, {"use_tf32": "0"})])
-    if session.get_providers()[0] != provider:
-        raise SystemExit(f"{provider} is not available")
-    inputs = [random.integers(WORDS, size=(1 + n % BATCHES, 1 + n // BATCHES)) for n in list(range(shapes)) * 2]
-    return session, [(ids, answer(ids, table, w)) for ids in inputs]
+class Model:
+    """It has two inputs of each shape with their answers, so that a stale answer is a wrong one."""
+
+    def __init__(self, seed, shapes, folder):
+        random, width = np.random.default_rng(seed), WIDTHS[seed]
+        table, w = (random.normal(0, 0.5, (rows, width)).astype(np.float32) for rows in (WORDS, width))
+        model = onnx.parser.parse_model(MODEL)
+        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (table, w), ("table", "w")))
+        self.path = folder / f"soak{seed}.onnx"
+        self.path.write_bytes(model.SerializeToString())
+        inputs = [random.integers(WORDS, size=(1 + n % BATCHES, 1 + n // BATCHES)) for n in list(range(shapes)) * 2]
+        self.cases = [(ids, answer(ids, table, w)) for ids in inputs]
+
+    def open(self, provider, as_bytes):
+        """A file's Plan comes from the cache after the first time. Bytes are compiled each time."""
+        source = self.path.read_bytes() if as_bytes else self.path
+        session = ostinato.InferenceSession(source, providers=[(provider, {"use_tf32": "0"})])
+        if session.get_providers()[0] != provider:
+            raise SystemExit(f"{provider} is not available")
+        return session
+
+    def is_wrong(self, session, random):
+        ids, expected = self.cases[random.integers(len(self.cases))]
+        return not relative_error(session.run(None, {"ids": ids})[0], expected) <= TOLERANCE
 
 
-def count_wrong(session, cases, runs, seed):
-    chosen = (cases[number] for number in np.random.default_rng(seed).integers(len(cases), size=runs))
-    errors = (relative_error(session.run(None, {"ids": ids})[0], expected) for ids, expected in chosen)
-    return sum(not error <= TOLERANCE for error in errors)
+def work(lasting, models, arguments, deadline, seed):
+    """One thread's share of a stage. Every other run is of a session that only this thread has."""
+    random, share = np.random.default_rng(seed), -(-arguments.runs // (STAGES * arguments.threads))
+    counts = np.zeros(3, int)
+    for number in itertools.count():
+        if time.perf_counter() > deadline if arguments.minutes else number == share:
+            return counts
+        if is_new := number % arguments.lifetime == 0:
+            model = models[random.integers(len(models))]
+            passing = model.open(PROVIDERS[arguments.device], as_bytes=random.random() < 0.25)
+        counts += 1, is_new, model.is_wrong(passing, random) if number % 2 else models[0].is_wrong(lasting, random)
 
 
 def megabytes(device):
@@ -68,29 +94,35 @@ def megabytes(device):
     return found
 
 
-def soak(arguments):
-    """One row for each stage."""
-    session, cases = prepare(arguments.shapes, PROVIDERS[arguments.device])
-    share, rows, start = -(-arguments.runs // (STAGES * arguments.threads)), [], time.perf_counter()
+def soak(arguments, folder):
+    """One row for each stage. The last three counts are those of the lasting session."""
+    models = [Model(seed, arguments.shapes, folder) for seed in range(len(WIDTHS))]
+    lasting, start = models[0].open(PROVIDERS[arguments.device], as_bytes=False), time.perf_counter()
     with ThreadPoolExecutor(arguments.threads) as pool:
         for stage in range(STAGES):
+            deadline = start + 60 * arguments.minutes * (stage + 1) / STAGES
             seeds = [(stage, thread) for thread in range(arguments.threads)]
-            wrong = sum(pool.map(partial(count_wrong, session, cases, share), seeds))
-            stats = session.stats()
-            counts = {name: stats[name] for name in ("replays", "compiles", "captures", "records")}
-            rows.append(counts | {"wrong": wrong, "seconds": time.perf_counter() - start} | megabytes(arguments.device))
-    return rows
+            counts = sum(pool.map(partial(work, lasting, models, arguments, deadline), seeds))
+            # A dropped session that waits for the collector is no leak.
+            gc.collect()
+            row = dict(zip(("runs", "sessions", "wrong"), counts.tolist())) | {"seconds": time.perf_counter() - start}
+            stats = lasting.stats()
+            yield (
+                row | megabytes(arguments.device) | {name: stats[name] for name in ("compiles", "captures", "records")}
+            )
 
 
 def main(command_line=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--device", choices=PROVIDERS, default="cpu", help="where to run")
-    for name, default in [("runs", 100_000), ("shapes", 500), ("threads", 4)]:
+    for name, default in [("runs", 100_000), ("shapes", 500), ("threads", 8)]:
         parser.add_argument(f"--{name}", type=int, default=default, help=f"how many {name}")
+    parser.add_argument("--minutes", type=float, default=0, help="goes on for this long, whatever --runs says")
+    parser.add_argument("--lifetime", type=int, default=1000, help="a thread opens a session after this many runs")
     parser.add_argument("--json", type=Path, help="writes the results to this file")
     arguments = parser.parse_args(command_line)
-    with options.empty_cache():
-        rows = soak(arguments)
+    with options.empty_cache() as folder:
+        rows = list(soak(arguments, folder))
     timing.print_table(rows[0], [[round(value) for value in row.values()] for row in rows])
     timing.write_json(arguments.json, stages=rows)
     early, late = rows[: STAGES // 2], rows[STAGES // 2 :]
