@@ -125,6 +125,13 @@ def borders(length):
     return Pointwise((*stores, make.store(values[1], row, i, mask=(j - 1,))), (row, i))
 
 
+def many_parts():
+    """As a concatenation's stores are, once they have been fused."""
+    make, i = Buffers(), Axis(n, "i")
+    source, whole = make.new(FLOAT, 11 * n), make.new(FLOAT, 11 * n)
+    return Pointwise(tuple(Store(whole, k * n + i, read(source, (10 - k) * n + i) * k) for k in range(11)), (i,))
+
+
 def gathered_columns():
     make, i, j = Buffers(), Axis(11, "i"), Axis(n, "j")
     column = position(make.dense(DType.uint8, j), 256)
@@ -378,6 +385,7 @@ KERNELS = {
     "quadruples": (interleaving(DType.int64, 4), [21]),
     "borders": (borders(n), [1, 3, 35, 9000]),
     "known_borders": (borders(70), [0]),
+    "many_parts": (many_parts(), [1, 2100]),
     "gathered_columns": (gathered_columns(), [0, 1030]),
     "gather": (gather(256), [0, 37]),
     "depthwise": (depthwise(3), [1, 7]),

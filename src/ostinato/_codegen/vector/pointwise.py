@@ -14,7 +14,7 @@ from ostinato._codegen.vector.nests import merged, nest, shared, sweep
 from ostinato._codegen.vector.reductions import emit_reductions, is_window, with_own_axes
 from ostinato._codegen.vector.shuffles import is_short
 from ostinato._codegen.vector.transposition import transposable_reads, with_transposed_reads
-from ostinato._ir.kernel import Axes, Read, Reduction, free_axes
+from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
 from ostinato._ir.scalar import Computed
 from ostinato._symbolic.dim import (
     Axis,
@@ -36,6 +36,7 @@ _UNIT_CYCLES = 2048
 _BLOCK_SPAN = 1024
 # More rows than a set of the cache has ways may evict one another.
 _GATHERED_ROWS = 8
+_MOST_STREAMS = 4
 # Code that is longer than this is not unrolled.
 _MOST_UNROLLED_CYCLES = 64
 
@@ -77,13 +78,15 @@ class Points:
         """An axis for vectors, and a short one whose elements lie between its own, as a pixel's colours do."""
         if self.steps or self.updates or costs.size_hint(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES:
             return None
-        offsets = [access.offset for access in (*self.stores, *find(self.stores, Read))]
+        accesses = *self.stores, *find(self.stores, Read)
+        whole = [access.offset for access in accesses if len(loops([access.offset])) == len(self.axes)]
         for short, along in itertools.permutations(self.axes, 2):
-            if is_short(short.extent) and costs.size_hint(along.extent) >= lanes:
+            is_candidate = is_short(short.extent) and costs.size_hint(along.extent) >= lanes
+            if is_candidate and any((stride(each, along), stride(each, short)) == (short.extent, 1) for each in whole):
                 transposed = self.transposed_offsets(along, lanes)
-                steps = {(stride(each, along), stride(each, short)) for each in offsets if each not in transposed}
-                are_plain = all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps)
-                if are_plain and (short.extent, 1) in steps:
+                offsets = (each.offset for each in accesses if isinstance(each, Store) or each.offset not in transposed)
+                steps = {(stride(offset, along), stride(offset, short)) for offset in offsets}
+                if all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps):
                     return along, short
         return None
 
@@ -126,7 +129,7 @@ def lower(code: Emitter, points: Points) -> Dim:
     others = tuple(axis for axis in points.axes if axis is not along)
     cost = costs.cycles(points.stores) * volume(points.steps)
     if (across := _sliding_axis(points.stores, () if points.updates else others)) is not None:
-        units = _blocks(code, points, along, width, across, _block_size(across.extent, code.machine.registers // 4))
+        units = _blocks(code, points, along, width, across, _block_size(points, across.extent, code.machine.registers))
     elif (across := points.transposition_axis(along, width)) is not None:
         units = _blocks(code, points, along, width, across, width)
     elif width > 1 and (across := points.gathering_axis(along)) is not None:
@@ -143,15 +146,27 @@ def _spans(code: Emitter, points: Points, along: Axis, width: int, cost: Dim) ->
     others = tuple(axis for axis in points.axes if axis is not along)
     unroll = _unroll(points, along, width)
     group = width * unroll
-    span = group * max(_UNIT_CYCLES // (unroll * costs.size_hint(cost)), 1)
+    fissioned = _fissioned(points)
+    span = group * max(_UNIT_CYCLES * len(fissioned) // (unroll * costs.size_hint(cost)), 1)
     is_whole = bounds(along.extent)[1] <= span * (1 if volume(others) == 1 else 4)
     shape = *extents(others), 1 if is_whole else ceil_divide(along.extent, span)
     with shared(code, shape) as (*index, piece):
         count = along.extent if is_whole else code.remaining(along.extent, piece * span, span)
-        for stores, vectors in sweep_split(code, points.stores, along, piece * span, count, width, unroll):
-            stores = substitute(stores, dict(zip(others, index)))
-            _make(code, [substitute(stores, {along: each.places}) for each in vectors], points.steps)
+        for some in fissioned:
+            for stores, vectors in sweep_split(code, some, along, piece * span, count, width, unroll):
+                stores = substitute(stores, dict(zip(others, index)))
+                _make(code, [substitute(stores, {along: each.places}) for each in vectors], points.steps)
     return product(shape)
+
+
+def _fissioned(points: Points) -> list[Stores]:
+    """Many stores that share no read, as the parts of a concatenation, get a loop for each few."""
+    stores = points.stores
+    if len(stores) <= 2 * _MOST_STREAMS or points.steps or points.updates:
+        return [stores]
+    if sum(len(find(store, Read)) for store in stores) > len(find(stores, Read)):
+        return [stores]
+    return [stores[first : first + _MOST_STREAMS] for first in range(0, len(stores), _MOST_STREAMS)]
 
 
 def _step_by_step(code: Emitter, points: Points, along: Axis, width: int) -> Dim:
@@ -216,7 +231,10 @@ def _gathers(code: Emitter, points: Points, along: Axis, width: int, across: Axi
     return product(shape)
 
 
-def _block_size(extent: Dim, most: int) -> int:
+def _block_size(points: Points, extent: Dim, registers: int) -> int:
+    """Each neighbour is a chain of its own. Only long chains need more than a few, to hide their latency."""
+    is_long = costs.size_hint(costs.cycles(points.stores)) > 2 * _MOST_UNROLLED_CYCLES
+    most = max(registers // 4, 6 if is_long and registers >= 16 else 0)
     return math.ceil(extent / math.ceil(extent / most)) if isinstance(extent, int) and extent else most
 
 
