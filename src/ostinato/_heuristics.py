@@ -69,6 +69,8 @@ SHORT_WINDOW = 256
 FEW_CHANNELS = 8
 # Nor does a depthwise one, if a row is as long as this many windows.
 LONG_IMAGE_ROW = 10
+# A depthwise one with a longer window than the above has its channels first, if a row has this many pixels.
+PLANAR_ROW = 24
 # A constant that outgrows its sources by more elements than this, as a tiled mask may, is computed at run time.
 MAX_FOLDING_GROWTH = 1 << 24
 

@@ -58,6 +58,10 @@ class Convolution(Tensor):
     padding: Shape  # before each spatial axis
     groups: int
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.filters.shape[1] == 1 and self.groups != 1
+
 
 class Attention(Tensor):
     """`softmax(score(query @ key)) @ value`, with operands laid out as for those two products.
@@ -205,7 +209,7 @@ def convolution(
     padding: Sequence[Dim],
     groups: int = 1,
     dtype: DType | None = None,
-) -> Tensor:
+) -> Convolution:
     """`size` is the result's spatial shape. The groups must divide the filters."""
     require_same(x.shape[1], filters.shape[1] * groups, "the input's channels and the filters'")
     shape = (x.shape[0], filters.shape[0], *size)

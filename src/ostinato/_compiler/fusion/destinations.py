@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ostinato._compiler.fusion.grouping import Group
 from ostinato._compiler.fusion.layout import Buffers, Order, Place, Placement, innermost, row_major
+from ostinato._compiler.ops.convolution import is_planar
 from ostinato._ir.graph import Branch, Graph, HostCall, Result
 from ostinato._ir.primitives import Concatenation, Convolution, Scatter
 from ostinato._ir.tensor import Load, Tensor, Value
@@ -95,7 +96,11 @@ def _shares(place: Place, other: Placement) -> bool:
 
 
 def _wanted_orders(graph: Graph) -> dict[Value, Order]:
-    """Convolutions prefer channels-last inputs. Host functions and the caller need row-major tensors."""
-    wanted: dict[Value, Order] = {v.input: innermost(1, v.rank) for v in graph.values if isinstance(v, Convolution)}
+    """Most convolutions prefer channels-last inputs. Host functions and the caller need row-major tensors."""
+    wanted: dict[Value, Order] = {
+        v.input: row_major(v.rank) if is_planar(v) else innermost(1, v.rank)
+        for v in graph.values
+        if isinstance(v, Convolution)
+    }
     arguments = (argument for value in graph.values if isinstance(value, HostCall) for argument in value.arguments)
     return wanted | {v: row_major(v.rank) for v in (*arguments, *graph.results) if isinstance(v, Tensor)}

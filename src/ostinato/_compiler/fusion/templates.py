@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ostinato._compiler.fusion.layout import Buffers, Order, Placement, innermost, order_for, order_like, row_major
+from ostinato._compiler.ops.convolution import is_planar
 from ostinato._dtypes import Array
 from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
@@ -217,12 +218,8 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     order = innermost(1, tensor.rank)
     source = _strided(tensor.input, range(tensor.rank), memory, order)
     width = tensor.input.shape[1]
-    is_depthwise, last = channels == 1 and tensor.groups != 1, tensor.rank - 1
-    if (
-        is_depthwise
-        and source.stride(last) == 1
-        and typical(tensor.shape[last]) >= LONG_IMAGE_ROW * typical(window_shape[-1])
-    ):
+    is_long = is_planar(tensor) or typical(tensor.shape[-1]) >= LONG_IMAGE_ROW * typical(window_shape[-1])
+    if tensor.is_depthwise and is_long and source.stride(tensor.rank - 1) == 1:
         order = row_major(tensor.rank)
     elif source.stride(1) != 1 and not (isinstance(width, int) and width < FEW_CHANNELS):
         source = memory.arranged(source, order)
@@ -233,7 +230,7 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     index = (image, group * (filters // tensor.groups) + member, *place)
     pixel = source.read((image, group * channels + channel, *seen), mask)
     weights = _strided(tensor.filters, range(tensor.rank), memory)
-    if isinstance(pixel, Read) and not is_depthwise:
+    if isinstance(pixel, Read) and not tensor.is_depthwise:
         # The depth ends with the contiguous axis: the channels, or else the rows of a large window, such as a patch.
         by_rows = source.stride(1) != 1 and typical(window_shape[-1]) >= FEW_CHANNELS
         depth = loops([channel, *window] if by_rows else [*window, channel])
@@ -241,7 +238,7 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
         return _contraction(index, order, groups, pixel, _read(weights, (index[1], channel, *window)), memory)
 
     # A depthwise convolution is not a matrix product: each lane takes a channel or, as the input lies, a pixel.
-    if weights.buffer.constant:
+    if weights.buffer.constant and order[-1] == 1:
         weights = memory.arranged(weights, innermost(0, tensor.rank))
     summed = Reduction.simplified(pixel.dtype, Op.ADD, window, pixel * weights.read((index[1], channel, *window)))
     axes = loops([index[position] for position in order])

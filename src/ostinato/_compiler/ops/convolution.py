@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,9 @@ from ostinato._compiler.ops.sampling import linear_taps, sampled
 from ostinato._compiler.ops.slicing import concat, narrowed
 from ostinato._compiler.ops.windows import Slide, covered, padded_slides, slides, with_padding
 from ostinato._dtypes import DType
+from ostinato._heuristics import PLANAR_ROW, SHORT_WINDOW, typical
 from ostinato._ir.operators import Op
-from ostinato._ir.primitives import convolution
+from ostinato._ir.primitives import Convolution, convolution
 from ostinato._ir.scalar import Expr, inside_of, scalar, within
 from ostinato._ir.shape_values import dims_of
 from ostinato._ir.tensor import Tensor, contents_of, full, reduce_over, tabulate
@@ -36,7 +38,9 @@ from ostinato._symbolic.dim import Dim, Shape, ceil_divide, less_than, maximum, 
 from ostinato._symbolic.index import ravel, unravel
 
 
-def convolve(x: Tensor, filters: Tensor, window: Sequence[Slide], groups: int, dtype: DType | None = None) -> Tensor:
+def convolve(
+    x: Tensor, filters: Tensor, window: Sequence[Slide], groups: int, dtype: DType | None = None
+) -> Convolution:
     divided(filters.shape[0], positive("group", groups), "the number of filters")
     return convolution(
         x,
@@ -48,6 +52,24 @@ def convolve(x: Tensor, filters: Tensor, window: Sequence[Slide], groups: int, d
         groups=groups,
         dtype=dtype,
     )
+
+
+def is_planar(y: Convolution) -> bool:
+    """Whether it is best done a channel at a time, since its windows over all channels would not stay in a cache."""
+    is_large = typical(product(y.filters.shape[2:])) > SHORT_WINDOW and typical(y.shape[-1]) >= PLANAR_ROW
+    return y.is_depthwise and is_large
+
+
+def with_padded_input(plain: Convolution, value: Expr | int) -> Convolution:
+    """The same windows over an input that holds its own padding, of any value."""
+    x, spans = plain.input, map(Slide, plain.shape[2:], plain.filters.shape[2:], plain.strides, plain.dilations)
+    shape = (*x.shape[:2], *(maximum(span.spread, 0) for span in spans))
+
+    def element(*index: Dim) -> Expr:
+        place = [i - before for i, before in zip(index[2:], plain.padding)]
+        return within(inside_of(place, x.shape[2:]), x[(*index[:2], *place)], value)
+
+    return replace(plain, input=tabulate(x.dtype, shape, element), padding=(0,) * len(plain.padding))
 
 
 def kernel_of(x: Tensor, filters: Tensor, kernel_shape: Sequence[int] = ()) -> list[int]:
@@ -76,7 +98,8 @@ def conv(
 ) -> Tensor:
     common_type(x, filters, bias)
     window = slides(x.shape[2:], kernel_of(x, filters, kernel_shape), strides, dilations, pads, auto_pad)
-    return with_bias(convolve(x, filters, window, group), bias)
+    y = convolve(x, filters, window, group)
+    return with_bias(with_padded_input(y, 0) if is_planar(y) else y, bias)
 
 
 @lowers("ConvTranspose")

@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 
 from ostinato._compiler.ops.common import along, common_type, only_element, replaced, shape_of
-from ostinato._compiler.ops.convolution import convolve, kernel_of, with_bias
+from ostinato._compiler.ops.convolution import convolve, kernel_of, with_bias, with_padded_input
 from ostinato._compiler.ops.quantization import quantize, spread
 from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.shapes import squeeze, unsqueeze
-from ostinato._compiler.ops.windows import Slide, slides
+from ostinato._compiler.ops.windows import slides
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Convolution, matmul
-from ostinato._ir.scalar import Const, Expr, inside_of, within
-from ostinato._ir.tensor import Constant, Literal, Tensor, elementwise, full, tabulate
-from ostinato._symbolic.dim import Dim, maximum, product
+from ostinato._ir.scalar import Const
+from ostinato._ir.tensor import Constant, Literal, Tensor, elementwise, full
+from ostinato._symbolic.dim import product
 
 
 @lowers("MatMulInteger")
@@ -69,15 +69,13 @@ def integer_conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = slides(x.shape[2:], kernel_of(x, filters, kernel_shape), strides, dilations, pads, auto_pad)
-    plain = convolve(x, filters, window, group, DType.int32)
-    assert isinstance(plain, Convolution)
-    return centred_convolution(plain, x_zero, filter_zero)
+    return centred_convolution(convolve(x, filters, window, group, DType.int32), x_zero, filter_zero)
 
 
 def centred_convolution(plain: Convolution, x_zero: Tensor | None, filter_zero: Tensor | None) -> Tensor:
     """A convolution of bytes, as if each operand's zero point had been subtracted first."""
     x_zero, (filters, filter_zero) = _offset(plain.input, x_zero), _as_signed(plain.filters, filter_zero)
-    plain = replace(plain if x_zero is None else _padded(plain, only_element(x_zero)), filters=filters)
+    plain = replace(plain if x_zero is None else with_padded_input(plain, only_element(x_zero)), filters=filters)
     y: Tensor = plain
     (count, *each), groups = filters.shape, plain.groups
     if filter_zero is not None:
@@ -88,18 +86,6 @@ def centred_convolution(plain: Convolution, x_zero: Tensor | None, filter_zero: 
         sums = _centred_sum(filters, own_zero, range(1, filters.rank))
         y = with_bias(y, -x_zero.reshape(()) * sums.reshape([count]))
     return y
-
-
-def _padded(plain: Convolution, value: Expr) -> Convolution:
-    """The same windows over an input that is padded with a value, where a convolution would pad with 0."""
-    x, spans = plain.input, map(Slide, plain.shape[2:], plain.filters.shape[2:], plain.strides, plain.dilations)
-    shape = (*x.shape[:2], *(maximum(span.spread, 0) for span in spans))
-
-    def element(*index: Dim) -> Expr:
-        place = [i - before for i, before in zip(index[2:], plain.padding)]
-        return within(inside_of(place, x.shape[2:]), x[(*index[:2], *place)], value)
-
-    return replace(plain, input=tabulate(x.dtype, shape, element), padding=(0,) * len(plain.padding))
 
 
 @lowers("QLinearConv")
