@@ -5,6 +5,9 @@ import threading
 import numpy as np
 import pytest
 
+import ostinato.genai as og
+from benchmarks.decode.case import Case
+from benchmarks.decode.export import export
 from tests.generation.models import (
     END,
     GRAPHS,
@@ -162,3 +165,15 @@ def test_speculation_may_be_asked_of_any_model(style, runs_ahead):
     made.append_tokens([7])
     finish(made)
     assert made.get_sequence(0).tolist() == greedy(style, [*greedy(style, prompt, 29), 7], 50)
+
+
+def test_a_draft_has_the_bits_of_single_steps_with_integer_activations(tmp_path):
+    """There a last bit can change how an activation is rounded, and so the text."""
+    export(case := Case("tiny", True, "fp32", 1, 1, 1, tmp_path))
+    (config := og.Config(case.path)).clear_providers()
+    model, text = og.Model(config), prompt_of(70)
+    together, singly = (generator(model, text[:21], max_length=80) for _ in range(2))
+    for start in range(21, 66, 4):
+        together.append_tokens(draft := text[start : start + 4])
+        expected = [singly.append_tokens([token]) or singly.get_logits()[0, 0] for token in draft]
+        np.testing.assert_array_equal(together.get_output("logits")[0], expected)

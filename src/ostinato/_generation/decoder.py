@@ -25,6 +25,8 @@ _PIECE, _CUDA_PIECE = 512, 4096
 # The positions whose logits one step gives, when all are asked for.
 _LOGITS_PIECE = 64
 _PREPARED = 64
+# The CPU's kernels give each of four positions the bits that it would get alone, where activations are integers.
+_CPU_DRAFT = 3
 # Most texts end far short of a long context, so the caches start no longer than this, and double when they are full.
 _LEAST_CAPACITY, _MOST_FIRST_CAPACITY = 256, 8192
 
@@ -152,9 +154,11 @@ class Decoder:
         self.lane.run(stepper.call({**self._layout.cache_shapes(self.rows, self.past), PARENTS: (self.rows,)}))
 
     @cached_property
-    def can_verify(self) -> bool:
-        """Whether it can check a draft. Some exports give the last position's logits alone."""
-        return self._layout.can_rewind and self._has_all_logits
+    def longest_draft(self) -> int:
+        """0 if it cannot check one, as when an export gives the last position's logits alone."""
+        if self.rows > 1 or not (self._layout.can_rewind and self._has_all_logits):
+            return 0
+        return _CPU_DRAFT if self._runtime.place.kind == "cpu" else MAX_DRAFT
 
     def room_for_draft(self, length: int) -> int:
         """A draft must not be what makes a text long, in the sense of `_rescales`."""

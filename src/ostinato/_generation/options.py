@@ -82,7 +82,7 @@ class SpeculativeOptions(_Options):
     """With an `ngram_size`, a draft is what last followed the text's final `ngram_size - 1` tokens."""
 
     cooldown: bool = False
-    max_draft_tokens: int = 4
+    max_draft_tokens: int = 3
     min_adaptive_k: int = 0
     ngram_chained_lookup: bool = False
     ngram_size: int = 0

@@ -14,7 +14,7 @@ from ostinato._dtypes import Array
 from ostinato._generation.decoder import Decoder
 from ostinato._generation.lookup import draft_from
 from ostinato._generation.model import Model
-from ostinato._generation.options import MAX_DRAFT, SearchOptions, SpeculativeOptions
+from ostinato._generation.options import SearchOptions, SpeculativeOptions
 from ostinato._generation.search import Search
 
 # The device idles for tens of microseconds between two bursts, and a token waits for the end of its burst.
@@ -29,7 +29,7 @@ class SingleSearch(Search):
         self._known = self._queued = 0
         self._runs_ahead, self._burst, self._began = decoder.runs_ahead, 1, 0.0
         self._drafted: list[int] = []
-        self._ngram_size, self._most_draft = speculation.ngram_size, min(speculation.max_draft_tokens, MAX_DRAFT)
+        self._ngram_size, self._most_draft = speculation.ngram_size, speculation.max_draft_tokens
         # The length at which each row has ended.
         self._lengths: dict[int, int] = {}
         self._random = np.random.default_rng(None if options.random_seed == -1 else options.random_seed % 2**64)
@@ -37,8 +37,8 @@ class SingleSearch(Search):
 
     @property
     def draft(self) -> int:  # type: ignore[override]
-        is_possible = self._ngram_size and self.decoder.rows == 1 and not self._rules.reads_text
-        return self._most_draft if is_possible and self.decoder.can_verify else 0
+        is_wanted = self._ngram_size and not self._rules.reads_text
+        return min(self._most_draft, self.decoder.longest_draft) if is_wanted else 0
 
     def advance(self) -> None:
         if self._known <= self.length:

@@ -94,7 +94,7 @@ class VectorBackend:
             unit_elements=1 << 14,
             adjacent_rows=1,
             max_buffers=32,
-            flash_decoding=FlashDecoding(max(lanes // 4, 1), MAX_SIZE, keys=0, part_keys=flash_decoding.PART_KEYS),
+            flash_decoding=FlashDecoding(flash_decoding.QUERIES, MAX_SIZE, keys=0, part_keys=flash_decoding.PART_KEYS),
             launch_operations=1 << 14,
             shares_host=shares_host,
             streams=16,

@@ -5,6 +5,7 @@ All the queries that share a part of the keys take it in turn, while it is in th
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from operator import add
 
@@ -18,12 +19,13 @@ from ostinato._codegen.vector.rowwise import reduce_row
 from ostinato._ir.elementary import softmax_weight
 from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Read, Reduction, Store
 from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr
+from ostinato._ir.scalar import Expr, scalar
 from ostinato._symbolic.dim import Axis, Dim, evaluate, product
 from ostinato._symbolic.index import extents, loops, stride, volume
 from ostinato._symbolic.term import substitute
 
-PART_KEYS = 64
+# Up to this many queries, each gets the bits that it would get alone. Speculative decoding checks its drafts so.
+QUERIES, PART_KEYS = 4, 64
 _LINE = 64
 
 
@@ -44,10 +46,14 @@ def lower(code: Emitter, kernel: Attention) -> Dim:
 
 def _attend(code: Emitter, kernel: Attention, key: Axis, valued: Axis) -> None:
     scores, width = code.local(PART_KEYS, FLOAT), kernel.width
+    # The last part is padded, so that the order of its sum does not depend on how many keys follow a query's own.
+    for each in vectors(0, PART_KEYS, code.machine.lanes()):
+        code.store(Store(scores, each.places, scalar(-math.inf, FLOAT)))
     _logits(code, kernel, key, scores)
-    (peak,) = reduce_row(code, [Reduction(FLOAT, Op.MAX, (key,), read(scores, key))], (key,), None)
-    weight = softmax_weight(read(scores, key) - code.fixed(shift_for(peak)))
-    (total,) = reduce_row(code, [Reduction(FLOAT, Op.ADD, (key,), weight)], (key,), Store(scores, key, weight))
+    slot = Axis(PART_KEYS, "slot")
+    (peak,) = reduce_row(code, [Reduction(FLOAT, Op.MAX, (slot,), read(scores, slot))], (slot,), None)
+    weight = softmax_weight(read(scores, slot) - code.fixed(shift_for(peak)))
+    (total,) = reduce_row(code, [Reduction(FLOAT, Op.ADD, (slot,), weight)], (slot,), Store(scores, slot, weight))
     code.store(*substitute(kernel.statistics, {PEAK: peak, NORM: total}))
     weighted = Reduction(FLOAT, Op.ADD, (valued,), substitute(read(scores, key) * kernel.value, {key: valued}))
     stores = substitute(kernel.stores, {SUM: kernel.normalized(weighted, total)})
