@@ -88,9 +88,10 @@ def build(name):
     """The model in float32, the same in every process."""
     torch.manual_seed(0)
     model = architecture(name).eval().requires_grad_(False)
-    if name not in ARCHITECTURES:
+    has_batch_norm = any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules())
+    if has_batch_norm or name not in ARCHITECTURES:
         seed_weights(model)
-    if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
+    if has_batch_norm:
         calibrate(model)
     return model
 

@@ -33,6 +33,8 @@ Record = TypeVar("Record")
 # One thread sets its `value` to stop another's run, whose native code may be polling it.
 StopFlag: TypeAlias = ctypes.c_bool
 NEVER_SET = StopFlag()
+# WebGPU binds a buffer only at multiples of this many bytes.
+TABLE_ALIGNMENT = 256
 
 _OBJECT_HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
@@ -73,7 +75,7 @@ class Description:
 class Launch(Generic[Memory, Loaded]):
     """A step, bound. It must follow the launches numbered in `after`. No size of its grid is 0.
 
-    It reads `sizes`, if it has any, in place of its Work's table.
+    It reads `sizes`, if it has any, in place of its Work's table. On a GPU it reads from `sizes_offset` on.
     """
 
     kernel: Loaded
@@ -81,6 +83,7 @@ class Launch(Generic[Memory, Loaded]):
     buffers: tuple[Memory, ...]
     after: tuple[int, ...]
     sizes: Memory | None = None
+    sizes_offset: int = 0
 
 
 @dataclass(frozen=True)

@@ -266,7 +266,7 @@ class Cell(Kernel):
 
     It reads the earlier state there, and never what it stores. Each Reduction sums `left * right` over `depth`, in
     float32. They share `left`, which reads the history and does not use `column`. Each `right` reads weights, and does
-    not use `rows`. `column` and `depth` have one constant extent.
+    not use `rows`. `column` and `depth` have one constant extent. A target may round `left` to the weights' type.
     """
 
     batch: Axes

@@ -1,4 +1,4 @@
-"""Counted loops, such as a recurrent layer's. Only the counter changes, so the CPU can iterate in native code."""
+"""Counted loops, such as a recurrent layer's. Only the counter changes, so a device iterates without the host."""
 
 from __future__ import annotations
 

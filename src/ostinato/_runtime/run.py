@@ -23,6 +23,7 @@ from ostinato._runtime.runtime import Runtime
 from ostinato._runtime.sizing import Sized
 from ostinato._runtime.tensor import DeviceTensor
 from ostinato._runtime.transfers import Destination, Transfers, are_given
+from ostinato._runtime.unrolling import run_unrolled
 
 # The traces of a run, each with what the host learned at its exit.
 Path: TypeAlias = list[tuple[Trace, Learned]]
@@ -200,10 +201,12 @@ class Run:
         arena.launch(bound, self._graph_id)
 
     def _repeat(self, trace: Trace, iterations: Iterations) -> None:
-        if self._graph_id >= 0 and self._arena.synchronous:
+        if self._graph_id < 0:
+            self._launch_each(trace, iterations)
+        elif self._arena.synchronous:
             self._arena.repeat(bind(self._arena, iterations.first), iterations, self._graph_id)
         else:
-            self._launch_each(trace, iterations)
+            run_unrolled(self._arena, iterations, self._graph_id)
 
     def _launch_each(self, trace: Trace, iterations: Iterations) -> None:
         for sized in iterations.each:

@@ -73,7 +73,8 @@ class InterpreterDevice:
         overlapping = self.description.target.architecture == "sm_90"
         for number, launch in enumerate(work.launches):
             stamps = Memory(work.stamps.data[16 * number : 16 * number + 16]) if work.stamps else None
-            memories = [*launch.buffers, Memory((launch.sizes or work.sizes).data, settled=True), work.fault, stamps]
+            sizes = Memory((launch.sizes or work.sizes).data[launch.sizes_offset :], settled=True)
+            memories = [*launch.buffers, sizes, work.fault, stamps]
             _run(launch.kernel, launch.grid[0], memories, _Guard(memories, overlapping))
 
     replay = launch

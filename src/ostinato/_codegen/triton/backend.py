@@ -77,7 +77,11 @@ class TritonBackend:
     def tile(self, kernel: Kernel, bucket: Bucket, scratch: int) -> Sequence[Launch]:
         candidates = tuple(dict.fromkeys(self._tiles(kernel, bucket)))[: self.chip.candidates]
         packings = factors_of(kernel, self.chip).packings if isinstance(kernel, Product | WithPrologue) else {}
-        return [Launch(kernel, candidates, packings=packings)]
+        return [
+            Launch(
+                kernel, candidates, packings=cell.packings(kernel, self.chip) if isinstance(kernel, Cell) else packings
+            )
+        ]
 
     def emit(self, launch: Launch, tile: Any, name: str, arguments: Sequence[Buffer], large: bool) -> Variant:
         low, high = bounds(largest := largest_index(launch.kernel))

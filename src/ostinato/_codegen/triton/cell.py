@@ -9,27 +9,35 @@ from functools import partial
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Tile
+from ostinato._codegen.triton.factors import common_type, round_to_tf32
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import converted, dot, operand
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Cell, Read
+from ostinato._ir.schedule import Packings
 from ostinato._symbolic.dim import ceil_divide, evaluate, power_of_two
 from ostinato._symbolic.index import volume
 
 
 def tiles(kernel: Cell, bucket: Bucket, chip: Chip) -> list[Tile]:
-    depth = max(power_of_two(evaluate(kernel.depth.extent, {})), 16)
-    if not chip.tf32:
+    depth, dtype = max(power_of_two(evaluate(kernel.depth.extent, {})), 16), _operand_type(kernel)
+    if dtype is DType.float32 and not chip.tf32:
         return [Tile(16, 16, min(depth, 32), 4, 3)]
-    return [
-        Tile(16, 16, min(depth, 512), 4, sliced=depth >= 64),
-        Tile(16, 16, min(depth, 512), 2),
-        Tile(16, 16, min(depth, 128), 2, 4),
-        Tile(16, 16, min(depth, 128), 4, 4, sliced=depth >= 64),
-        Tile(64, 16, min(depth, 64), 4, 4),
-        Tile(64, 32, min(depth, 32), 4, 4),
-    ]
+    few = Tile(16, 16, min(depth, 1024 // dtype.itemsize), 4, 2, sliced=depth >= 64)
+    many = Tile(64, 16, min(depth, 256 // dtype.itemsize), 4, 4)
+    extra = [Tile(16, 16, few.depth, 2, 2), Tile(64, 32, min(depth, 128 // dtype.itemsize), 4, 4)]
+    return ([few, many] if bucket.rows <= 32 else [many, few]) + extra
+
+
+def packings(kernel: Cell, chip: Chip) -> Packings:
+    """Constant weights are rounded to TF32 beforehand."""
+    weights = (right.buffer for right in kernel.rights if right.buffer.constant and right.buffer.dtype is DType.float32)
+    return {buffer.position: lambda array: round_to_tf32(array.copy()) for buffer in weights if chip.tf32}
+
+
+def _operand_type(kernel: Cell) -> DType:
+    return common_type({right.buffer.dtype for right in kernel.rights})
 
 
 def body(kernel: Cell, tile: Tile) -> Body:
@@ -47,11 +55,14 @@ def _write(kernel: Cell, tile: Tile, code: Writer, block: Block) -> Iterator[Non
     rows = code.bind_tile("row", kernel.rows, block.place["row_tile"], tile.rows, 0)
     columns = code.bind_tile("column", (kernel.column,), block.place["column_tile"], tile.columns, 1)
     slices, steps = tile.warps if tile.sliced else 1, ceil_divide(kernel.depth.extent, tile.depth)
+    dtype = _operand_type(kernel)
 
     def factor(name: str, read: Read, across: TileAxis, step: str | int) -> str:
         with code.scope():
             depth = code.bind_tile("depth", (kernel.depth,), step, tile.depth, int(across is rows), slices)
-            return converted(code, operand(code, name, read, across, depth), read.buffer.dtype, DType.float32)
+            return converted(
+                code, operand(code, name, read, across, depth), read.buffer.dtype, dtype, read.buffer.constant
+            )
 
     shape = (slices,) * tile.sliced + (tile.rows, tile.columns)
     totals = [code.assign("total", f"tl.full({shape}, 0, tl.float32)") for _ in kernel.sums]
@@ -63,7 +74,7 @@ def _write(kernel: Cell, tile: Tile, code: Writer, block: Block) -> Iterator[Non
         rights = early or [factor("right", right, columns, step) for right in kernel.rights]
         left = factor("left", kernel.left, rows, step)
         for total, right in zip(totals, rights):
-            code.line(f"{total} = {dot(code, left, right, DType.float32, total)}")
+            code.line(f"{total} = {dot(code, left, right, dtype, total)}")
     for each, total in zip(kernel.sums, totals):
         summed = f"tl.reduce({total}, 0, add)" if tile.sliced else total.text
         code.known[each] = code.assign("gate", Value(summed, frozenset((rows, columns))))

@@ -54,6 +54,8 @@ class Problem:
     paired: bool = False
     # Of the epilogue, for each result.
     operations: int = 0
+    # Whether the left operand is loaded in whole vectors along the depth.
+    vectors: bool = True
 
     @property
     def overflows_cache(self) -> bool:

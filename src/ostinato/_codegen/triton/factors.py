@@ -171,7 +171,7 @@ def factors_of(whole: Product | WithPrologue, chip: Chip) -> Factors:
 def operand_type(kernel: Product) -> DType | None:
     """The type that tensor cores multiply a product in, or None if they cannot."""
     if isinstance(kernel, QuantizedMatMul):
-        return _common({kernel.left.buffer.dtype})
+        return common_type({kernel.left.buffer.dtype})
     if not isinstance(kernel.left, Read) or not isinstance(kernel.right, Read) or volume(kernel.depth) in (0, 1):
         return None
     stored = {kernel.left.buffer.dtype, kernel.right.buffer.dtype}
@@ -180,10 +180,10 @@ def operand_type(kernel: Product) -> DType | None:
     if stored <= {DType.int8, DType.uint8}:
         # Triton multiplies no unsigned bytes. They are exact in float16, as a tile's sum of products is in float32.
         return DType.float16
-    return _common(stored) if kernel.left.dtype is DType.float32 else None
+    return common_type(stored) if kernel.left.dtype is DType.float32 else None
 
 
-def _common(stored: set[DType]) -> DType:
+def common_type(stored: set[DType]) -> DType:
     return next(iter(stored)) if len(stored) == 1 and stored <= _HALVES else DType.float32
 
 
@@ -196,8 +196,13 @@ def _pack(weights: Array, depth: int, columns: int, rounds: bool) -> Array:
     matrices = weights.view(f"u{weights.itemsize}").reshape(-1, depth, columns)
     packed = np.zeros((len(matrices), columns, _padded(depth)), matrices.dtype)
     copy(packed[:, :, :depth], matrices.transpose(0, 2, 1))
-    flat = packed.reshape(-1)
-    for start in range(0, flat.size if rounds else 0, _ROUNDED_AT_ONCE):
-        part = flat[start : start + _ROUNDED_AT_ONCE]
+    flat = packed.reshape(-1).view(weights.dtype)
+    return round_to_tf32(flat) if rounds else flat
+
+
+def round_to_tf32(weights: Array) -> Array:
+    """In place."""
+    for start in range(0, weights.size, _ROUNDED_AT_ONCE):
+        part = weights[start : start + _ROUNDED_AT_ONCE].view(np.uint32)
         np.copyto(part, part + np.uint32(0x1000) & np.uint32(0xFFFFE000), where=np.isfinite(part.view(np.float32)))
-    return flat.view(weights.dtype)
+    return weights

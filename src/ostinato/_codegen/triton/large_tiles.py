@@ -13,50 +13,43 @@ from typing import NamedTuple
 
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Problem, Tile
+from ostinato._heuristics import FUNCTION_COST
 
 # Rows, columns, bytes of depth, warps and stages.
 SHAPES = (
-    (64, 32, 512, 4, 4),
+    (64, 64, 128, 4, 3),
     (64, 64, 128, 4, 4),
-    (64, 64, 256, 4, 4),
-    (64, 96, 128, 4, 5),
+    (64, 128, 128, 4, 3),
     (64, 128, 128, 4, 4),
     (64, 192, 128, 4, 3),
     (128, 64, 128, 8, 4),
-    (128, 64, 256, 8, 4),
-    (128, 96, 128, 8, 4),
-    (128, 128, 128, 4, 3),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 6),
     (128, 256, 128, 8, 4),
-    (64, 64, 128, 4, 3),
-    (64, 128, 128, 4, 3),
-    (128, 64, 128, 4, 3),
-    (128, 64, 128, 8, 3),
-    (128, 192, 64, 8, 5),
-    (64, 256, 64, 4, 5),
 )
-_LEAST_RESULTS, _LEAST_DEPTH_BYTES = 1 << 18, 256
+_LEAST_RESULTS, _LEAST_DEPTH_BYTES = 1 << 18, 512
 
 
 class Costs(NamedTuple):
     """In microseconds. Throughputs are for a kilobyte of depth."""
 
-    multiply: float = 1.44e-4
-    multiply_tf32: float = 4.4e-5
-    multiply_bytes: float = 6e-5
-    left_row: float = 0.0097
-    gathered_row: float = 0.0028
-    right_column: float = 0.0063
-    result: float = 3.8e-5
-    operation: float = 2.1e-6
-    exposed: float = 1.0
-    step: float = 0.044
-    rounding: float = 2.36
-    round: float = 1.37
-    alone: float = 0.54
-    last_wave: float = 0.185
-    four_warps: float = 1.2e-5
+    multiply: float = 0.000154
+    multiply_bytes: float = 0.000118
+    left_row: float = 0.0104
+    gathered_row: float = 0.000917
+    right_column: float = 0.00727
+    result: float = 3.77e-05
+    wide_result: float = 2.14e-05
+    operation: float = 5.97e-07
+    exposed: float = 1.8
+    step: float = 0.0559
+    rounding: float = 1.72
+    round: float = 0.921
+    alone: float = 0.178
+    last_wave: float = 0.226
+    four_warps: float = 1.11e-05
+    spills: float = 5.73e-06
+    panels: float = 3.65e-05
 
 
 FITTED = Costs()
@@ -67,7 +60,7 @@ def suit(problem: Problem, chip: Chip) -> bool:
     is_large = (
         problem.batch * problem.rows * problem.columns >= _LEAST_RESULTS and min(problem.rows, problem.columns) >= 64
     )
-    is_plain = problem.tensor_cores and not (problem.prologue or problem.run)
+    is_plain = problem.tensor_cores and problem.vectors and not (problem.prologue or problem.run)
     return chip.capability == 90 and is_large and is_plain and problem.depth * problem.itemsize >= _LEAST_DEPTH_BYTES
 
 
@@ -93,9 +86,12 @@ def microseconds(problem: Problem, tile: Tile, chip: Chip, costs: Costs = FITTED
         math.ceil(share),
         occupancy(tile, problem.itemsize, chip),
     )
-    multiplying = area * (costs.multiply + costs.multiply_tf32 * (problem.itemsize == 4))
+    multiplying = area * (costs.multiply + costs.spills * (problem.itemsize == 4 and tile.registers * 128 <= area))
     loading = tile.rows * (costs.left_row + costs.gathered_row * problem.gathers) + tile.columns * costs.right_column
-    epilogue = area * (costs.result + costs.operation * problem.operations)
+    epilogue = area * (
+        costs.result + costs.wide_result * (problem.itemsize != 2) + costs.operation * problem.operations
+    )
+    epilogue += area * costs.panels * (tile.columns % 3 == 0) * (problem.operations > FUNCTION_COST)
     work = kilobytes * (multiplying**4 + loading**4) ** 0.25 + epilogue
     # What another block on the same multiprocessor would hide.
     stalls = (

@@ -23,7 +23,7 @@ from ostinato._symbolic.term import Term, find, substitute, transform
 # The most steps of a window that are unrolled, so that their loads are in flight together.
 _UNROLLED = 32
 # How many neighbours a lane may take, while each multiprocessor still has this many lanes.
-_JAMS, _JAMMED_POINTS = (4, 2), 1024
+_JAMS, _JAMMED_POINTS = (4, 2), 512
 # A transposition of up to this many points takes a launch's time however it reads. So many elements fill a sector.
 _FEW_POINTS, _SECTOR = 1 << 16, 8
 
@@ -46,8 +46,9 @@ def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
     points = bucket.points
     if isinstance(kernel, Serial):
         return [Tile(min(power_of_two(points), 32), 1)]
-    if kernel.chains_lookups:
-        return [_for_lookups(kernel)]
+    if (shared := _sharing_lookups(kernel)) or kernel.chains_lookups:
+        # A chain of dependent loads needs many threads.
+        return [shared or Tile(128, 4)]
     if kernel.transposed_axis is not None and points > _FEW_POINTS:
         rows, columns = (_side(axis) for axis in (kernel.transposed_axis, kernel.axes[-1]))
         if min(rows, columns) >= _SECTOR:
@@ -69,12 +70,12 @@ def _side(axis: Axis) -> int:
     return sides[0] if sides else min(power_of_two(size), 32)
 
 
-def _for_lookups(kernel: Pointwise) -> Tile:
-    """A chain of dependent loads needs many threads. A tile within one row makes the row's lookups once, as scalars."""
+def _sharing_lookups(kernel: Pointwise) -> Tile | None:
+    """A tile within one row makes a reduction's lookups once, as scalars, if they are the same for the whole row."""
     last, lookups = kernel.axes[-1:], find(tuple(find(kernel, Reduction)), Computed)
     width = math.gcd(known_factor(in_symbols(volume(last))), 1024)
-    is_shared = width >= 32 and not any(free_axes(lookup).intersection(last) for lookup in lookups)
-    return Tile(width, max(width // 256, 1)) if is_shared else Tile(128, 4)
+    is_shared = lookups and width >= 32 and not any(free_axes(lookup).intersection(last) for lookup in lookups)
+    return Tile(width, max(width // 256, 1)) if is_shared else None
 
 
 def body(kernel: Pointwise | Serial, tile: Tile) -> Body:

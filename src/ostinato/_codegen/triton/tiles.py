@@ -13,11 +13,12 @@ from ostinato._codegen.triton import costs, large_tiles
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Problem, Tile
 from ostinato._codegen.triton.factors import QuantizedWeights, factors_of
+from ostinato._codegen.triton.indices import divides
 from ostinato._dtypes import DType
 from ostinato._heuristics import operation_count, typical
 from ostinato._ir.kernel import NextSum, Product, WithPrologue
 from ostinato._symbolic.dim import power_of_two
-from ostinato._symbolic.index import volume
+from ostinato._symbolic.index import stride, volume
 from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import find
 
@@ -35,6 +36,7 @@ def best_time(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> flo
 def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Problem:
     factors = factors_of(kernel, chip)
     batch, columns, depth = map(volume, (factors.batch, factors.columns, factors.depth))
+    inner = factors.depth[-1]
     bits = 8 * factors.weights.dtype.itemsize if factors.weights else 0
     return Problem(
         batch=bucket.batch,
@@ -51,6 +53,7 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
         run=factors.right.run if isinstance(factors.right, QuantizedWeights) else 0,
         paired=bool(find(factors.stores, NextSum)),
         operations=operation_count(factors.stores),
+        vectors=stride(factors.left.offset, inner) == 1 and divides(16 // factors.dtype.itemsize, inner.extent),
     )
 
 

@@ -108,8 +108,6 @@ class _Cell:
         return Recurrence(DType.float32, whole, step, first, following)
 
     def _inlined(self, element: Expr, leaves: Leaves, step: Dim) -> Expr:
-        """Spells out all that varies, and the casts that widen weights."""
-
         @cache
         def resolve(load: Term) -> Term:
             if not isinstance(load, Load):
@@ -117,7 +115,7 @@ class _Cell:
             tensor, index = load.tensor, load.index
             if tensor in leaves and not load.mask:
                 return leaves[tensor](index)
-            if isinstance(tensor, Map) and (tensor in self.varying or _only_widens(tensor)):
+            if isinstance(tensor, Map) and tensor in self.varying:
                 return transform(masked(at(tensor.body, tensor.axes, index), load.mask), resolve)
             if isinstance(tensor, MatMul) and tensor in self.varying and not load.mask:
                 depth = Axis(tensor.left.shape[-1], "depth")
@@ -149,10 +147,6 @@ def _require_tileable(whole: Recurrence, hardware: Hardware) -> None:
         raise _Mismatch("it may have so many rows that a tiled product at each step is faster")
     if len(whole.operands) >= hardware.max_buffers:
         raise _Mismatch("the kernel would take too many buffers")
-
-
-def _only_widens(tensor: Map) -> bool:
-    return isinstance(tensor.body, Load) and tensor.dtype is tensor.body.dtype
 
 
 def _tensors(values: tuple[Value | None, ...]) -> list[Tensor]:

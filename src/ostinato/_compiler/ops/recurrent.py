@@ -175,7 +175,8 @@ class Layer:
         self.width = self.gates * self.hidden
         require_shape(self.w, (self.directions, self.width, features), "W")
         require_shape(self.r, (self.directions, self.width, self.hidden), "R")
-        self.recurrence = widened(self.r).transpose((0, 2, 1))
+        # Half-precision weights stay so, which tells a target that it may round the state to their type.
+        self.recurrence = self.r.transpose((0, 2, 1))
         bias = full(self.dtype, (self.directions, 2 * self.width), 0) if self.bias is None else self.bias
         require_shape(bias, (self.directions, 2 * self.width), "B")
         self.biases = widened(bias).reshape((self.directions, 2, 1, self.width)).transpose((1, 0, 2, 3))

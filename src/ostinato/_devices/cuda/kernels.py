@@ -67,7 +67,8 @@ class _Call:
         self.kernel, self.blocks = launch.kernel, launch.grid[0]
         self.buffers = [memory.address for memory in launch.buffers]
         stamps = work.stamps.address + _STAMP_BYTES * number if work.stamps else 0
-        values = [*self.buffers, (launch.sizes or work.sizes).address, work.fault.address, stamps, *_HIDDEN_ARGUMENTS]
+        sizes = (launch.sizes or work.sizes).address + launch.sizes_offset
+        values = [*self.buffers, sizes, work.fault.address, stamps, *_HIDDEN_ARGUMENTS]
         self._values = (ctypes.c_uint64 * len(values))(*values)
         first = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_uint64 * len(values))(*range(first, first + 8 * len(values), 8))

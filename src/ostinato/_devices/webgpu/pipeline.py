@@ -26,7 +26,7 @@ class Pipeline:
             layout = lib.wgpuComputePipelineGetBindGroupLayout(self.handle, 0)
             self._layout = connection.own(layout, lib.wgpuBindGroupLayoutRelease, action)
 
-    def bind(self, buffers: Sequence[Memory], sizes: Memory, fault: Memory) -> Handle:
+    def bind(self, buffers: Sequence[Memory], sizes: Memory, sizes_offset: int, fault: Memory) -> Handle:
         if self._layout is None:
             return ffi.NULL
         entries, placeholders = [], []
@@ -40,8 +40,9 @@ class Pipeline:
                 # The shader never reaches a piece that the memory lacks.
                 memory, piece = Memory(self._connection, 0), 0
                 placeholders.append(memory)
-            size = min(memory.nbytes, _UNIFORM_BYTES) if name == "sizes" else memory.sizes[piece]
-            entries.append({"binding": binding, "buffer": memory.pieces[piece], "size": size})
+            offset = sizes_offset if name == "sizes" else 0
+            size = min(memory.nbytes - offset, _UNIFORM_BYTES) if name == "sizes" else memory.sizes[piece]
+            entries.append({"binding": binding, "buffer": memory.pieces[piece], "offset": offset, "size": size})
         table = ffi.new("WGPUBindGroupEntry[]", entries)
         action = f"bind the buffers of {self._program.name}"
         return self._connection.create("BindGroup", action, layout=self._layout, entryCount=len(entries), entries=table)

@@ -26,7 +26,7 @@ class Record:
         self._dispatches: list[Dispatch] = []
         for launch in work.launches:
             x, y, z = (*launch.grid, 1, 1, 1)[:3]
-            group = launch.kernel.bind(launch.buffers, launch.sizes or work.sizes, work.fault)
+            group = launch.kernel.bind(launch.buffers, launch.sizes or work.sizes, launch.sizes_offset, work.fault)
             self._dispatches.append((launch.kernel.handle, group, x, y, z))
         starts = range(0, len(self._dispatches), _DISPATCHES_PER_SET) if work.stamps else ()
         self._timestamps = [_Timestamps(connection, self._dispatches[start:][:_DISPATCHES_PER_SET]) for start in starts]
