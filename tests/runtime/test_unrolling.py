@@ -13,3 +13,4 @@ def test_a_few_records_serve_a_loop_of_any_length(provider):
         feed = {"s": normal(4), "xs": normal(steps, 4)}
         assert_close(ours.run(None, feed), ours.run(None, feed, graph_id(-1)), 0)
     assert ours.stats()["captures"] == captures < 12
+    assert ours.stats()["records"] <= 3

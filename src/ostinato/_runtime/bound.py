@@ -35,7 +35,7 @@ class ControlBlock:
 class BoundSegment:
     """It refers to an arena's memory and perhaps to the caller's, and is valid until one of its `slots` grows.
 
-    On a GPU, `seconds` bounds the time of one launch.
+    On a GPU, `seconds` bounds the time of one launch. One that is some iterations of a loop has that loop's `body`.
     """
 
     queue: Queue[Any, Any, Any]
@@ -44,3 +44,4 @@ class BoundSegment:
     slots: frozenset[Location]
     aliases: Aliases | None
     seconds: float = field(default=math.inf, init=False)
+    body: BoundSegment | None = field(default=None, kw_only=True)

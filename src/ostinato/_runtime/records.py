@@ -20,7 +20,8 @@ class Records:
         self._lock = new_lock()
 
     def __len__(self) -> int:
-        return len(self._held)
+        """The records of one loop count as one."""
+        return len({(bound.body or bound, graph_id) for bound, graph_id in list(self._held)})
 
     def find(self, bound: BoundSegment, graph_id: int) -> object:
         """Captures the record if it is not cached."""
@@ -35,7 +36,8 @@ class Records:
         with self._lock:
             self.captures += 1
             self._held[key] = record
-            if is_full := len(self._held) > self._limit:
+            is_full = len(self._held) > self._limit and len(self) > self._limit
+            while is_full and len(self) > self._limit:
                 self._held.popitem(last=False)
         self._log.info(f"captured a record of {len(bound.work.launches)} launches")
         if is_full:

@@ -61,4 +61,4 @@ def _unrolled(arena: Arena, bound: BoundSegment, count: int, entries: int) -> _U
         for place, (number, launch) in enumerate(copies)
     ]
     work = replace(bound.work, launches=launches)
-    return _Unrolled(bound.queue, work, bound.control, bound.slots, bound.aliases, tables, nbytes // 4)
+    return _Unrolled(bound.queue, work, bound.control, bound.slots, bound.aliases, tables, nbytes // 4, body=bound)

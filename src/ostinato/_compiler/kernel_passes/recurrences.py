@@ -1,7 +1,4 @@
-"""Turns a Recurrence into a loop that launches its cell once for each step.
-
-One launch for all steps, whose blocks wait for one another through memory, is slower on an H200: 2.9 to 16 µs a step.
-"""
+"""Turns a Recurrence into a loop that launches its cell once for each step."""
 
 from __future__ import annotations
 
