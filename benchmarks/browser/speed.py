@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks import timing
 from benchmarks.browser.page import PageSession, chromium, export_web, served
@@ -84,7 +85,8 @@ def make_site(site, model, arguments):
     if not (peer / "node_modules" / PEER).exists():
         subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", peer, f"{PEER}@{PEER_VERSION}"], check=True)
     (site / "peer").symlink_to(peer / "node_modules" / PEER / "dist")
-    (site / "model.onnx").symlink_to(model.resolve())
+    # With any external data inside it.
+    onnx.save(onnx.load(model), site / "model.onnx")
     export_web(model, "-o", site / "reduced")
     if arguments.full:
         export_web("--full", "-o", site / "full")

@@ -180,6 +180,16 @@ def test_it_runs_in_node(full, tmp_path):
     assert_close(got, [[texts("aa")]])
 
 
+@pytest.mark.parametrize("proxy", [False, True])
+def test_kernels_that_are_compiled_later_reach_the_threads(tab, full, served, proxy):
+    feeds = [{"x": normal(200, 300), "axes": np.array([axis])} for axis in (0, 1, 0)]
+    script = f"""Object.assign(env.wasm, {{ numThreads: 3, proxy }});
+        try {{ {RUN_EACH} }} finally {{ Object.assign(env.wasm, {{ numThreads: 0, proxy: false }}); }}"""
+    got = tab.run(full, script, provider="wasm", feeds=feeds, model=served(SUM), proxy=proxy)
+    assert_close(got, [reference(SUM).run(None, feed) for feed in feeds])
+    assert not tab.warnings
+
+
 def test_vite_can_bundle_it(browser, origin, root, full, served):
     main = f"""import {{ InferenceSession, Tensor }} from "ostinato-full";
         const session = await InferenceSession.create("{served(DOUBLES)}");

@@ -80,7 +80,8 @@ async function measure({ entry, model, externalData, provider, feed: recipes }) 
   const [kept, options] = [sessions.get(provider), { executionProviders: [provider], externalData, onProgress }];
   const [session, loading] = kept ? [kept] : await timed(() => InferenceSession.create(model, options));
   sessions.set(provider, session);
-  report({ status: provider === "webgpu" ? "first run, which builds its shaders" : "first run" });
+  const device = () => deviceText(session, provider, env);
+  report({ status: `first run${session.provider === "webgpu" ? `, which builds its shaders (${device()})` : ""}` });
   const feed = Object.fromEntries(recipes.map((each) => [each.name, new Tensor(each.type, dataOf(each), each.dims)]));
   const [outputs, first] = await timed(() => session.run(feed));
   const shown = Object.entries(outputs).map(described);
@@ -88,8 +89,8 @@ async function measure({ entry, model, externalData, provider, feed: recipes }) 
   const [times, end] = [/** @type {number[]} */ ([]), performance.now() + MILLISECONDS_OF_RUNS];
   do times.push((await timed(() => session.run(feed)))[1]);
   while (times.length < MOST_RUNS && performance.now() < end);
-  const [median, device] = [times.sort((a, b) => a - b)[times.length >> 1], deviceText(session, provider, env)];
-  return { measured: { device, loading, first, median, runs: times.length, outputs: shown } };
+  const median = times.sort((a, b) => a - b)[times.length >> 1];
+  return { measured: { device: device(), loading, first, median, runs: times.length, outputs: shown } };
 }
 
 globalThis.onmessage = async (/** @type {MessageEvent<Request>} */ { data }) => {

@@ -10,6 +10,7 @@ import { Pool } from "./pool.mjs";
 /** @import { Kernel, Library } from "./library.mjs" */
 
 const LOCAL_BYTES = 1 << 20;
+const LARGE_BYTES = 8 << 20;
 /** A pool keeps its libraries, and so the memory of a session that nobody released. */
 const abandoned = new FinalizationRegistry((/** @type {() => void} */ leave) => leave());
 let kernelsLoaded = 0;
@@ -48,6 +49,9 @@ export class WasmDevice {
         kernel.call(0, 0, 1);
       }
       this.#libraries.push(library);
+      // A large model will need the workers, which can start while its weights download.
+      if (library.memory.buffer.byteLength > this.#locals.length * LOCAL_BYTES + LARGE_BYTES)
+        this.#pool?.add(this.#libraries);
     } catch (error) {
       throw new OstinatoError("EPFail", `cannot load the WebAssembly kernels: ${messageOf(error)}.`);
     }
