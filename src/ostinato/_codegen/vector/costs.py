@@ -12,7 +12,7 @@ from ostinato._heuristics import typical
 from ostinato._ir.kernel import Read, Reduction, Store, in_symbols
 from ostinato._ir.scalar import Apply
 from ostinato._symbolic.dim import Axis, Dim, Extremum, Quotient, total
-from ostinato._symbolic.index import stride, volume
+from ostinato._symbolic.index import loops, stride, volume
 from ostinato._symbolic.term import substitute
 
 # Handing a part to another thread costs about a tenth of this.
@@ -49,7 +49,10 @@ def cycles_along(value: object, axis: Axis, lanes: int, transposable: Collection
         step = stride(substitute(term.offset, {axis: places}), lane)
         if step in (0, 1):
             return 1
-        return abs(step) + 2 if isinstance(step, int) and is_short(step) and isinstance(term, Read) else 2 * lanes
+        if not (isinstance(step, int) and is_short(step) and isinstance(term, Read)):
+            return 2 * lanes
+        # A mask has to be shuffled too.
+        return (abs(step) + 2) * (3 if axis in loops(term.mask) else 1)
 
     extent = size_hint(axis.extent)
     return size_hint(cycles(value, access)) * math.ceil(extent / lanes) / extent
