@@ -88,6 +88,7 @@ WINDOWS = [
     ("Conv<pads = [1, 0, 2, 1], strides = [2, 1], group = 2>(x, normal[6, 2, 3, 2], normal[6])", IMAGES),
     ('Conv<auto_pad = "SAME_LOWER", strides = [2, 3], group = 4>(x, normal[4, 1, 4, 3])', IMAGES),
     ("Conv<dilations = [2]>(x, w)", "2x3x9,4x3x2 1x1x3,1x1x2"),
+    ('Pad<mode = "wrap">(x, [0, 3, 1, 2])', "2x70 3x4 1x2"),
     ("Conv<group = 4, pads = [8, 9, 8, 7], strides = [2, 1]>(x, normal[8, 1, 17, 17], normal[8])", IMAGES),
     ("ConvTranspose<strides = [2, 2]>(x, normal[4, 3, 2, 2], normal[3])", IMAGES),
     (

@@ -184,10 +184,10 @@ def _continued(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tens
     def source(i: Dim) -> Dim:
         if mode == "edge":
             return maximum(minimum(i, size - 1), 0)
+        is_short = assume(less_than(maximum(before, after), size))
         if mode == "wrap":
-            return i % size
-        bounces_once = assume(less_than(maximum(before, after), size))
-        i = maximum(i, -i) if bounces_once else i % maximum(2 * size - 2, 1)
+            return i + size * (1 - indicator(i) - indicator(i - size)) if is_short else i % size
+        i = maximum(i, -i) if is_short else i % maximum(2 * size - 2, 1)
         return minimum(i, 2 * size - 2 - i)
 
     return along(x, axis, padded, lambda i: start + source(i - maximum(before, 0)))
