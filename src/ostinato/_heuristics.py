@@ -121,8 +121,11 @@ RUN_LEVELS = 3
 SORT_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 MERGE_FANS = (2, 4, 8, 16, 32)
 SELECTION_CHUNKS = (4, 8, 16, 32, 64)
-# For this many items or more of a row, NumPy's vectorised sort makes up for the call.
-MIN_HOST_SORT = 100
+# For this many items or more of a row, NumPy's vectorised sort is worth ending a segment for. The few hundred that a
+# detector picks take a small share of its time.
+MIN_HOST_SORT = 500
+# It selects among about this many in the time of one more call.
+HOST_CALL_ITEMS = 1 << 15
 # In comparisons: a load or a store at an index that was computed.
 PROBE_COST = 16
 # How many loads that wait for one another take the time of a launch.

@@ -22,6 +22,7 @@ def stable_top(x, k):
         ("2x30011", 7, [0, 1]),
         ("1x4099:int32", 4099, [0, 1]),
         ("3x2500:uint8", 300, [1]),
+        ("1x40009:int32<900", 501, [0, 1]),
         ("300x64", 2, [0, 1]),
         ("2x9000:int32<1000", 20, []),
         ("2x21", 20, []),
@@ -53,8 +54,8 @@ def test_every_device_keeps_ties_in_order(provider, length, k, fixed):
 
 
 def test_the_cpu_leaves_only_long_sorts_to_numpy():
-    x = np.round(normal(3, 500) * 3) + np.float32(0)
-    for k, on_host in (5, 0), (120, 1), (499, 1):
+    x = np.round(normal(3, 1100) * 3) + np.float32(0)
+    for k, on_host in (5, 0), (500, 1), (1099, 1):
         opened = session(model(f"y, u = TopK(x, [{k}])", {"x": x}))
         for rows in (x, x[:0], x):
             np.testing.assert_array_equal(opened.run(None, {"x": rows})[1], stable_top(rows, k)[1])

@@ -21,6 +21,7 @@ from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
 from ostinato._dtypes import DType
 from ostinato._heuristics import (
+    HOST_CALL_ITEMS,
     MAX_PLANNED_SORT,
     MERGE_FANS,
     MIN_HOST_SORT,
@@ -37,7 +38,7 @@ from ostinato._ir.graph import Attributes, Graph, HostCall, Result
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import ArgSort, Scatter, Write, unwritten
 from ostinato._ir.scalar import Computed, Expr, position, scalar, within
-from ostinato._ir.tensor import Tensor, Value, full, reduce_over, sizes, tabulate
+from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
 from ostinato._symbolic.dim import (
     MAX_SIZE,
     Dim,
@@ -74,11 +75,8 @@ def least_items(key: Element, shape: Shape, count: Dim, hardware: Hardware) -> T
     def item(row: Shape, i: Dim) -> Expr:
         return key(row, i).astype(DType.int64) << 32 | scalar(i, DType.int64)
 
-    if hardware.shares_host and typical(count) >= MIN_HOST_SORT:
-        items = tabulate(DType.int64, shape, lambda *index: item(index[:-1], index[-1]))
-        call = HostCall((items, sizes([count])), (), ((DType.int64, (*shape[:-1], count)),), "least", Attributes({}))
-        return Result(DType.int64, (*shape[:-1], count), call, 0)
-    sorter = _Sorter(shape[:-1], count, hardware.launch_operations)
+    is_hosted = hardware.shares_host and isinstance(count, int) and count >= MIN_HOST_SORT
+    sorter = (_HostSorter if is_hosted else _Sorter)(shape[:-1], count, hardware.launch_operations)
     # Each member of a chunk is a stream of its own, and so is the result.
     lengths = tuple(chunk for chunk in SELECTION_CHUNKS if chunk < (hardware.streams or MAX_SIZE))
     return sorter.selected(item, shape[-1], index_of, sorter.chunks(shape[-1], lengths))
@@ -191,6 +189,20 @@ class _Sorter:
     @property
     def _rows(self) -> int:
         return max(typical(product(self.batch)), 1)
+
+
+class _HostSorter(_Sorter):
+    """Kernels still find the minima of chunks, which is quicker than any selection."""
+
+    def chunks(self, size: Dim, lengths: tuple[int, ...]) -> tuple[int, ...]:
+        chunk, length = max(lengths), typical(size)
+        is_worth = length >= 4 * chunk * typical(self.count) and length * self._rows >= HOST_CALL_ITEMS
+        return (chunk, *self.chunks(length // chunk, lengths)) if is_worth else ()
+
+    def sorted(self, item: Element, size: Dim) -> Tensor:
+        items = tabulate(DType.int64, (*self.batch, size), lambda *index: item(index[:-1], index[-1]))
+        kind = DType.int64, (*self.batch, self.count)
+        return Result(*kind, HostCall((items,), (), (kind,), "least", Attributes({"count": self.count})), 0)
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,10 @@ def unique(x: Array, *, axis: int | None, ascending: int) -> tuple[Array, Array,
 
 
 @hosted
-def least(items: Array, count: Array) -> Array:
+def least(items: Array, *, count: int) -> Array:
     """The `count` least of each row, in order."""
-    kept = count.item()
-    is_few = 0 < kept <= items.shape[-1] // 2
-    return np.sort(np.partition(items, kept - 1)[..., :kept] if is_few else items)[..., :kept]
+    is_few = count <= items.shape[-1] // 2
+    return np.sort(np.partition(items, count - 1)[..., :count] if is_few else items)[..., :count]
 
 
 def _comparable(x: Array) -> Array:
