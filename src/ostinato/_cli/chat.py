@@ -18,7 +18,7 @@ from ostinato._errors import InvalidArgument
 if TYPE_CHECKING:
     from ostinato._generation.conversation import Conversation
 
-_MODEL = "A folder from onnxruntime-genai's builder or Optimum, an .onnx file in one, or hf://owner/repository[/path]."
+_MODEL = "A folder from the genai builder or Optimum, an .onnx file in one, or an hf:// address of either."
 
 
 def chat(

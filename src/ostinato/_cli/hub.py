@@ -5,8 +5,7 @@ from __future__ import annotations
 import glob
 import posixpath
 import re
-from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from ostinato._errors import Fail, InvalidArgument, NoSuchFile
@@ -35,26 +34,28 @@ def locate_folder(model: str) -> Path:
     """As `locate`, for a language model: a folder, or an .onnx file in one. Of a folder's models, one is downloaded."""
     if not model.startswith("hf://"):
         return Path(model)
-    from ostinato._generation.folders import DEFAULT_FILES, GENAI, SETTINGS_FILES, read_json
+    from ostinato._generation.config import Config
+    from ostinato._generation.folders import DEFAULT_FILES, EXPORTING, GENAI, SETTINGS_FILES
 
     if not (address := _ADDRESS.fullmatch(model.rstrip("/") + "/.")):
         raise InvalidArgument(f"{model} names no repository. Write hf://owner/repository, or a path in one.")
-    repository, within = address["repository"], posixpath.normpath(address["file"])
-    is_file = within.endswith(".onnx")
-    folders = [posixpath.dirname(within), posixpath.dirname(posixpath.dirname(within))] if is_file else [within]
-    patterns = [
-        posixpath.normpath(posixpath.join(glob.escape(each), name)) for each in folders for name in SETTINGS_FILES
-    ]
+    repository, within = address["repository"], PurePosixPath(address["file"])
+    folders = within.parents[:2] if within.suffix == ".onnx" else [within]
+    patterns = [glob.escape(str(folder / name)) for folder in folders for name in SETTINGS_FILES]
     revision = unquote(address["revision"] or "") or None
     snapshot = _fetch("snapshot_download", repository, "the settings", allow_patterns=patterns, revision=revision)
-    pinned, named = f"hf://{repository}@{snapshot.name}/{within}", read_json(snapshot / within / GENAI)
-    if is_file:
-        return locate(pinned)
-    *earlier, last = [str(named.get("model", {}).get("decoder", {}).get("filename"))] if named else DEFAULT_FILES
-    for file in earlier:
-        with suppress(NoSuchFile):
-            return locate(f"{pinned}/{file}")
-    return locate(f"{pinned}/{last}")
+    if within.suffix == ".onnx":
+        files = [within]
+    elif (snapshot / within / GENAI).exists():
+        files = [within / Config(snapshot / within)._setting("model.decoder.filename", str)]
+    else:
+        files = [within / name for name in DEFAULT_FILES]
+    for file in files:
+        try:
+            return locate(f"hf://{repository}@{snapshot.name}/{file}")
+        except NoSuchFile as error:
+            failure = error
+    raise NoSuchFile(f"{str(failure).rstrip('.')}. {EXPORTING}")
 
 
 def _download_companions(path: Path, repository: str, within: str, commit: str) -> None:

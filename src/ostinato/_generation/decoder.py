@@ -132,16 +132,21 @@ class Decoder:
             self._run([self._call(*piece) for piece in self._pieces(length, self.piece, count)], length)
             self.choose(length, count)
 
-    def prepare(self) -> None:
-        """Works out the next steps together. One by one, each would find the processor's caches full of weights."""
+    def prepare(self, count: int) -> None:
+        """Gets ready for so many more steps, while the device is busy.
+
+        Many are worked out together. One by one, each would find the processor's caches full of weights.
+        """
         first, last = self.past + 1, min(self.past + _PREPARED, self.capacity, self._architecture.context - 1)
-        if first <= last and first not in self._prepared:
+        if first <= (coming := min(self.past + count, last)) and coming not in self._prepared:
             ends = [(self._shapes(length - 1, 1, 1), self._choice_shapes(length, 1)) for length in (first, last)]
             both = zip((self._stepper, self._chooser), *ends)
             self._prepared = dict.fromkeys(range(first, last + 1))
             with suppress(InvalidArgument):
                 calls = zip(*(stepper.calls_between(start, end, last - first) for stepper, start, end in both))
                 self._prepared |= dict(enumerate(calls, first))
+        if self.runs_ahead and (pair := self._prepared.get(coming)):
+            self.lane.capture(*pair)
 
     def choose(self, length: int, count: int = 1) -> None:
         """From the logits that are there."""

@@ -11,6 +11,7 @@ from ostinato._generation.errors import InvalidArgument, NoSuchFile, Unsupported
 
 GENAI, TRANSFORMERS = "genai_config.json", "config.json"
 DEFAULT_FILES = ("model.onnx", "onnx/model.onnx")
+EXPORTING = "Name the .onnx file, or export one with onnxruntime-genai's builder or with Optimum."
 SETTINGS_FILES = (
     *(GENAI, TRANSFORMERS, "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"),

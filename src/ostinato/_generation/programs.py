@@ -11,7 +11,8 @@ from typing import Any
 from ostinato._devices.device import Device
 from ostinato._generation.choice import LONGER_TEXT, Rules, choice_model, reordering_model
 from ostinato._generation.config import Architecture
-from ostinato._generation.errors import Unsupported
+from ostinato._generation.errors import NoSuchFile, Unsupported
+from ostinato._generation.folders import EXPORTING
 from ostinato._generation.step_model import TEXT, Layout, step_example, step_model
 from ostinato._generation.stepper import MAX_RECORDS
 from ostinato._locks import new_lock
@@ -40,6 +41,8 @@ class Programs:
     def __init__(self, architecture: Architecture, device: Device[Any, Any, Any]) -> None:
         self.architecture, self.device = architecture, device
         self._cache = Cache.of_user()
+        if not architecture.file.exists():
+            raise NoSuchFile(f"there is no {architecture.file}. {EXPORTING}")
         self._files = ModelFiles(architecture.file, {}, self._cache, None)
         if self._files.context():
             raise Unsupported(f"{architecture.file} is an engine. Generation needs the model it was compiled from.")

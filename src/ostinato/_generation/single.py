@@ -111,7 +111,7 @@ class SingleSearch(Search):
             for length in range(known, known + count):
                 decoder.step(length)
             self._queued = known + count
-            decoder.prepare()
+            decoder.prepare(2 * count)
 
     def _collect(self) -> None:
         known = self._known

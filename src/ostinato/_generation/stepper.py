@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from ostinato._plan.plan import DeviceOperand, Plan, Program, Segment
 from ostinato._runtime.aliasing import AliasedTensors, Aliases
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.binder import bind
-from ostinato._runtime.bound import BoundSegment
+from ostinato._runtime.bound import BoundSegment, ControlBlock
 from ostinato._runtime.formula import Formula, formula
 from ostinato._runtime.interpreter import Interpreter, Trace
 from ostinato._runtime.recompilation import further_starts
@@ -103,10 +104,15 @@ class Stepper:
         return calls
 
     def load(self, calls: Iterable[Call]) -> None:
-        """Builds the kernels of all these in one batch, and chooses their variants."""
-        bindings = {sized.binding for call in calls for sized in call.trace.segments}
-        programs: dict[str, Program] = {c.program.key: c.program for each in bindings for c in each.choices}
+        """Builds the kernels of all these in one batch. Their memory is reserved too, as growing drops records."""
+        programs: dict[str, Program] = {}
+        needs: Counter[tuple[Arena, int]] = Counter()
+        for arena, binding in {(call.arena, sized.binding) for call in calls for sized in call.trace.segments}:
+            programs |= {choice.program.key: choice.program for choice in binding.choices}
+            needs |= Counter({(arena, slot): nbytes for slot, nbytes in binding.needs.items() if arena})
         self.runtime.loader.kernels(list(programs.values()))
+        for (arena, slot), nbytes in needs.items():
+            arena.reserve(slot, nbytes)
 
     def run_and_wait(self, shapes: Shapes) -> None:
         """As a session would, on a queue of the runtime's."""
@@ -161,20 +167,25 @@ class Lane:
         if (arena := call.arena) is None:
             self.wait()
             call.stepper.run_and_wait(call.shapes)
+        elif following and _can_join(call, following):
+            self._arenas.add(arena)
+            bound, tail = _joined(call, following)
+            arena.set_sizes(bound.control, call.trace.segments[0])
+            arena.set_sizes(tail, following.trace.segments[0])
+            return arena.launch(bound, 0)
         else:
             self._arenas.add(arena)
             for sized in call.trace.segments:
                 bound = bind(arena, sized)
                 arena.set_sizes(bound.control, sized)
-                is_last = sized is call.trace.segments[-1]
-                if is_last and following and following.arena and len(following.trace.segments) == 1:
-                    tail = bind(following.arena, tail_sized := following.trace.segments[0])
-                    arena.set_sizes(tail.control, tail_sized)
-                    bound = arena.bound.get((bound, tail)) or arena.bound.remember((bound, tail), _joined(bound, tail))
-                    following = None
                 arena.launch(bound, 0)
         if following:
             self.run(following)
+
+    def capture(self, call: Call, following: Call) -> None:
+        """Makes the record of a run that is yet to come."""
+        if _can_join(call, following):
+            call.stepper.records.find(_joined(call, following)[0], 0)
 
     def wait(self) -> None:
         """Raises if a kernel has met a fault."""
@@ -192,10 +203,20 @@ def _checks_of(plan: Plan) -> Formula | None:
     return formula((0, *(each.condition for each in plan.body if isinstance(each, Check) and not equality(each))))
 
 
-def _joined(first: BoundSegment, second: BoundSegment) -> BoundSegment:
-    count = len(first.work.launches)
-    launches = [
-        replace(each, sizes=second.work.sizes, after=tuple(count + i for i in each.after) or tuple(range(count)))
-        for each in second.work.launches
-    ]
-    return replace(first, work=replace(first.work, launches=[*first.work.launches, *launches]))
+def _can_join(call: Call, following: Call) -> bool:
+    return bool(call.arena and following.arena) and len(call.trace.segments) == len(following.trace.segments) == 1
+
+
+def _joined(call: Call, following: Call) -> tuple[BoundSegment, ControlBlock]:
+    """The launches of both as the first one's segment, and the second one's table of sizes."""
+    assert call.arena and following.arena
+    first, second = pair = bind(call.arena, call.trace.segments[0]), bind(following.arena, following.trace.segments[0])
+    if (joined := call.arena.bound.get(pair)) is None:
+        count = len(first.work.launches)
+        launches = [
+            replace(each, sizes=second.work.sizes, after=tuple(count + i for i in each.after) or tuple(range(count)))
+            for each in second.work.launches
+        ]
+        work = replace(first.work, launches=[*first.work.launches, *launches])
+        joined = call.arena.bound.remember(pair, replace(first, work=work))
+    return joined, second.control
