@@ -107,6 +107,8 @@ MANY_DEPTH_PARTS = (32, 64, 128, 256)
 MIN_DEEP_PART_DEPTH = 256
 # The depth is split only while the parts together have at most this many sums for each unit.
 MAX_PARTIAL_SUMS_PER_UNIT = 1 << 16
+# Quantised weights are unpacked into scratch memory only if they take at most this much of it.
+MAX_UNPACKED_BYTES = 1 << 29
 # A stored mask is surveyed for attention of more queries than this, over all heads.
 MIN_SURVEYED_ROWS = 4096
 # A step of a serial scatter takes about as long as a launch. The parallel schedules take about this many, without a

@@ -49,12 +49,12 @@ def tokens(count, past, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("body", [SPELLED_OUT, FUSED], ids=["spelled out", "fused"])
-def test_projections_rotation_and_attention_are_a_kernel_each(body, dtype):
+def test_projections_rotation_and_attention_are_at_most_a_kernel_each(body, dtype):
     shapes = {name: x.shape for name, x in tokens(1, 4, dtype).items()} | {f"past_{k}": (2, 2, 4, 16) for k in "kv"}
     example = Example(shapes, shared={f"past_{k}": SharedBuffer(f"all_{k}", 2) for k in "kv"})
     plan = compile_model(read_model(layer(body, dtype)), Target("cuda", "sm_90"), {}, example)
     # GroupQueryAttention first finds the ends of the texts and the places of the tokens, once for all layers.
-    assert len({step.buffers for step in steps(plan)}) == (5 if body is FUSED else 3)
+    assert len({step.buffers for step in steps(plan)}) == (5 if body is FUSED else 2)
 
 
 @pytest.mark.parametrize(("body", "dtype"), [(SPELLED_OUT, np.float16), (FUSED, np.float32)], ids=["spelled", "fused"])

@@ -114,6 +114,8 @@ class Hardware:
     # The most rows for which a recurrent cell is best taken as plain reductions, and whether more have a tiled kernel.
     untiled_cell_rows: int = 0
     tiles_cells: bool = False
+    # The most rows for which a product reads quantised weights as they are.
+    packed_rows: int = MAX_SIZE
     # The widest values that a tile of attention can sum. Wider ones are taken in slices.
     attention_width: int = 256
     # With more keys than this, attention takes the tiles that its mask leaves alone without evaluating it.

@@ -25,6 +25,7 @@ from ostinato._compiler.graph_passes.recurrences import match_recurrences
 from ostinato._compiler.graph_passes.signed_bytes import sign_bytes
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
 from ostinato._compiler.graph_passes.strings import move_strings_to_host
+from ostinato._compiler.kernel_passes.epilogue import fuse_paired_epilogues
 from ostinato._compiler.kernel_passes.float16 import narrow_to_float16
 from ostinato._compiler.kernel_passes.horizontal import fuse_horizontally
 from ostinato._compiler.kernel_passes.pointwise import fuse_pointwise
@@ -62,6 +63,7 @@ KERNEL_PASSES: tuple[KernelPass, ...] = (
     loop_recurrences,
     fuse_horizontally,
     fuse_pointwise,
+    fuse_paired_epilogues,
     narrow_to_float16,
     fuse_prologues,
     schedule,

@@ -163,8 +163,15 @@ def _prelude():
     prelude.globaltimer = lambda: tl.full((), time.perf_counter_ns(), tl.int64)
     prelude.gdc_launch_dependents = prelude.prefetch = lambda *pointers: None
     prelude.prefetch_lines = lambda pointers, mask=True: None
+    prelude._dequantized_byte = _dequantized_byte
     prelude.quick_exp2 = _elementwise(np.exp2)
     prelude.round_tf32 = _elementwise(lambda x: np.where(np.isfinite(x), (x.view("u4") + 0x1000).view("f4"), x))
+
+
+def _dequantized_byte(codes, byte, zeros, scales, offsets):
+    nibbles = (codes >> 8 * byte + shift & 15 for shift in (0, 4))
+    centred = ((nibble.to(tl.float16) - zeros).to(tl.float32) for nibble in nibbles)
+    return tuple((each * scales + offsets).to(tl.float16) for each in centred)
 
 
 def _function(program):

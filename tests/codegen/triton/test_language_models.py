@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.codegen.triton.test_models import launched
+from tests.compiler.test_epilogues import followed_by, rows_at_places
 from tests.compiler.test_horizontal import FAMILIES, TYPES, after_normalisation
 from tests.support import agree, build, normal, session
 
@@ -17,6 +18,11 @@ def test_products_of_one_normalised_row_are_one_kernel(provider, family, bits, d
     feeds = [{"x": normal(rows, 160, dtype=dtype)} for rows in (1, 0, 19)]
     agree(model, *feeds, provider=provider, tolerance=TYPES[dtype][1])
     assert len(launched(session(model, provider), feeds[0])) == 1
+
+
+@pytest.mark.parametrize(("name", "bits"), [("rotation by halves", 4), ("rotation of neighbours", 0), ("gate", 0)])
+def test_a_paired_epilogue(provider, name, bits):
+    agree(followed_by(name, bits), *map(rows_at_places, (1, 19)), provider=provider, tolerance=1e-5)
 
 
 def test_a_gated_product_whose_depth_is_split(provider):

@@ -9,7 +9,7 @@ from ostinato._codegen.triton.costs import Tile
 from ostinato._codegen.triton.factors import DeferredLoad, DepthTile, Factors
 from ostinato._codegen.triton.frame import Block, Body, Writer, prefetch
 from ostinato._codegen.triton.operators import type_name
-from ostinato._codegen.triton.products import converted, dot, operand, store_columns
+from ostinato._codegen.triton.products import Epilogue, converted, dot, operand
 from ostinato._codegen.triton.prologue import Prologue, prologue_of
 from ostinato._codegen.triton.source import TileAxis, Value, derived
 from ostinato._dtypes import DType
@@ -41,8 +41,7 @@ def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator
     for columns, total in zip(panels, totals):
         with code.scope():
             code.enter(columns)
-            code.known[Accumulator(product.left.dtype)] = total
-            store_columns(code, product.stores, columns)
+            Epilogue(code, product.stores, columns).store(Accumulator(product.left.dtype), total)
     if prologue:
         prologue.store(panels[0])
 

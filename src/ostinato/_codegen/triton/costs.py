@@ -75,26 +75,12 @@ class Problem:
 
 def microseconds(problem: Problem, tile: Tile, chip: Chip) -> float:
     share = problem.blocks(tile) / chip.multiprocessors
-    if tile.rows == 1:
-        return _gemv(problem, tile, share)
     # The size of one row or column of the block's operands.
     kilobytes = problem.steps(tile) * tile.depth * problem.itemsize / 1e3
     waves, occupancy = math.ceil(share), _occupancy(problem, tile, kilobytes, chip)
     rounds = math.ceil(waves / occupancy)
     traffic = share * (0.066 + 0.0059 * (tile.rows + tile.columns) * kilobytes)
     return 0.6 + traffic + waves * _work(problem, tile, kilobytes, rounds) + rounds * _latency(problem, tile, kilobytes)
-
-
-def _gemv(problem: Problem, tile: Tile, share: float) -> float:
-    weights = tile.columns * tile.depth * problem.steps(tile) / (32 * tile.warps)
-    elements = weights / tile.columns if problem.run or tile.spans_depth(problem.itemsize) else weights
-    work, warps = (
-        0.7 * weights + elements * (0.3 + 1.0 * problem.prologue + 2.0 * bool(problem.run)),
-        share * tile.warps,
-    )
-    between_warps = 0.14 * (tile.warps > 1 and tile.depth * problem.itemsize > 512) * (1 + problem.prologue)
-    megabytes = problem.batch * problem.columns * problem.depth * problem.weight_bits / 8e6
-    return 0.61 + work * (0.0027 + 0.00027 * warps) + 0.0047 * warps + 0.007 * share + between_warps + 0.24 * megabytes
 
 
 def _registers(tile: Tile, kilobytes: float) -> float:

@@ -52,16 +52,25 @@ class Expressions(Indices):
                 self.known[term] = value if value.text.isidentifier() else self.assign(_name(term), value)
         return self.known[expr]
 
-    def load(self, read: Read, name: str = "loaded", padded: bool = False, across: Iterable[TileAxis] = ()) -> Value:
+    def load(
+        self,
+        read: Read,
+        name: str = "loaded",
+        padded: bool = False,
+        across: Iterable[TileAxis] = (),
+        streams: bool = False,
+    ) -> Value:
         """Lanes past an edge hold 0 if `padded`, and anything otherwise.
 
         Each lane of the tile axes in `across` loads it separately, which saves broadcasting it through shared memory.
+        If it `streams`, the caches evict it before anything else.
         """
         if Loaded(read) not in self.known:
             repeated = Value("", frozenset(across))
             arguments, mask = self._address(read.buffer.position, read.offset, self.conditions(read.mask), repeated)
             if mask:
                 mask += ", other=0" * (padded or bool(read.mask))
+            mask += ', eviction_policy="evict_first"' * streams
             self.known[Loaded(read)] = self.assign(name, derived(f"tl.load({arguments}{mask})", arguments))
         return self.known[Loaded(read)]
 

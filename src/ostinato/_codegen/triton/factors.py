@@ -31,12 +31,20 @@ RowProducts: TypeAlias = Callable[[Value], str]
 
 @dataclass(frozen=True)
 class DepthTile:
-    """Tile `number` along the depth. It takes the dimension that `columns` does not."""
+    """Tile `number` along the depth. It takes the dimension that `columns` does not.
+
+    If it `streams`, no other block reads it.
+    """
 
     number: str | int
     depth: int
     columns: TileAxis
     slices: int = 1
+    streams: bool = False
+
+    def load(self, code: Writer, name: str, read: Read, axes: Axes, run: int = 1) -> Value:
+        with code.scope():
+            return operand(code, name, read, self.bind(code, axes, run), self.columns, streams=self.streams)
 
     def bind(self, code: Writer, axes: Axes, run: int = 1) -> TileAxis:
         """One step along `axes` covers `run` elements of the depth."""
@@ -59,8 +67,7 @@ class Tensor:
     depth: Axes
 
     def load(self, code: Writer, depth_tile: DepthTile) -> DeferredLoad:
-        with code.scope():
-            tile = operand(code, "right", self.read, depth_tile.bind(code, self.depth), depth_tile.columns)
+        tile = depth_tile.load(code, "right", self.read, self.depth)
         return partial(converted, code, tile, self.read.buffer.dtype)
 
 
@@ -76,8 +83,7 @@ class Weights:
         return self.read.buffer
 
     def load(self, code: Writer, depth_tile: DepthTile) -> DeferredLoad:
-        with code.scope():
-            tile = operand(code, "right", self.read, depth_tile.bind(code, (self.depth,)), depth_tile.columns)
+        tile = depth_tile.load(code, "right", self.read, (self.depth,))
         return partial(converted, code, tile, self.buffer.dtype, rounded=True)
 
 
@@ -97,9 +103,10 @@ class QuantizedWeights:
         return min(self.kernel.block, 4 * self.kernel.per_word)
 
     def load(self, code: Writer, depth_tile: DepthTile) -> DeferredLoad:
-        tables = self._tables(code, depth_tile, self.kernel.per_word)
-        weights = Value(f"dequantized({tables}, {1 - (depth_tile.columns.dimension or 0)}, {self.kernel.bits})")
-        return partial(converted, code, weights, DType.float32)
+        kernel, tables = self.kernel, self._tables(code, depth_tile, self.kernel.per_word)
+        if kernel.bits == 4 and {each.dtype for each in (kernel.left.buffer, *kernel.tables[1:])} == {DType.float16}:
+            return partial(converted, code, Value(f"dequantized_halves({tables})"), DType.float16)
+        return partial(converted, code, Value(f"dequantized({tables}, {kernel.bits})"), DType.float32)
 
     def load_for_row(self, code: Writer, depth_tile: DepthTile) -> RowProducts:
         tables = self._tables(code, depth_tile, self.run)
@@ -112,9 +119,7 @@ class QuantizedWeights:
         def tile(name: str, buffer: Buffer, per_element: int, per_lane: int) -> Value:
             lane = Axis(kernel.depth.extent // per_lane, "lane")
             offset = kernel.table_row * (kernel.depth.extent // per_element) + lane // (per_element // per_lane)
-            with code.scope():
-                depth = depth_tile.bind(code, (lane,), per_lane)
-                return operand(code, name, Read(buffer.dtype.compute, (), buffer, offset), depth, depth_tile.columns)
+            return depth_tile.load(code, name, Read(buffer.dtype.compute, (), buffer, offset), (lane,), per_lane)
 
         codes = tile("codes", kernel.codes, kernel.per_word, kernel.per_word)
         scales = tile("scales", kernel.scales, kernel.block, run)

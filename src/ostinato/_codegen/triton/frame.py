@@ -53,6 +53,8 @@ class Body:
     stages: int = 1
     # The most that a thread may use, which sets how many blocks a multiprocessor holds.
     registers: int = 255
+    # Whether the next kernel may start before this one's wait is over, and so load its own weights meanwhile.
+    is_eager: bool = False
 
 
 def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip: Chip, wide: bool) -> Variant:
@@ -60,6 +62,8 @@ def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip:
     code = Writer(chip, wide)
     ends = list(itertools.accumulate(product(body.counts.values()) for body in bodies))
     code.line("stamp_start(stamps)")
+    if chip.has_dependent_launch and all(body.is_eager for body in bodies):
+        code.line("gdc_launch_dependents()")
     code.line(f"block = {code.widened('tl.program_id(0)')}")
     # The table was written before the first kernel of the segment started, so it can be read ahead of the wait.
     for size in sorted(find(tuple(body.kernel for body in bodies), Size), key=lambda size: size.position):

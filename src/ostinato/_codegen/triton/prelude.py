@@ -107,15 +107,50 @@ def prefetch_lines(pointers, mask=True):
 
 
 @triton.jit
-def dequantized(codes, scales, zeros, depth: tl.constexpr, width: tl.constexpr):
-    """Dequantises words of codes that are `width` bits wide. `depth` is the dimension that grows."""
+def dequantized(codes, scales, zeros, width: tl.constexpr):
+    """Dequantises words of codes that are `width` bits wide, each into a run of rows."""
     count: tl.constexpr = 32 // width
-    shifts = tl.expand_dims(tl.expand_dims(tl.arange(0, count) * width, 0), 2 - 2 * depth)
+    shifts = (tl.arange(0, count) * width).to(tl.uint32)[None, :, None]
     # Placed in the low mantissa bits of 2 ** 23, a code becomes a float without a conversion.
-    bits = tl.expand_dims(codes, depth + 1) >> shifts.to(tl.uint32) & (1 << width) - 1 | 0x4B000000
-    centred = bits.to(tl.float32, bitcast=True) - 8388608.0 - tl.expand_dims(zeros.to(tl.float32), depth + 1)
-    weights = centred * tl.expand_dims(scales.to(tl.float32), depth + 1)
-    return tl.reshape(weights, (codes.shape[0] * count ** (1 - depth), codes.shape[1] * count**depth))
+    bits = codes[:, None, :] >> shifts & (1 << width) - 1 | 0x4B000000
+    centred = bits.to(tl.float32, bitcast=True) - 8388608.0 - zeros.to(tl.float32)[:, None, :]
+    return tl.reshape(centred * scales.to(tl.float32)[:, None, :], (codes.shape[0] * count, codes.shape[1]))
+
+
+@triton.jit
+def _dequantized_byte(codes, byte: tl.constexpr, zeros, scales, offsets):
+    """`(code - zero) * scale + offset` for a byte's two codes.
+
+    They go into the mantissas of a pair of 1024s, where the second is 16 times too large.
+    """
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 pair, a, b;
+        prmt.b32 pair, $2, 0, $3; lop3.b32 pair, pair, 0x00F0000F, 0x64006400, 0xEA;
+        mov.b32 a, 0x2C003C00; mov.b32 b, 0xD400E400; fma.rn.f16x2 pair, pair, a, b;
+        mov.b32 a, {$4, $4}; sub.rn.f16x2 pair, pair, a;
+        mov.b32 a, {$5, $5}; mov.b32 b, {$6, $6}; fma.rn.f16x2 pair, pair, a, b;
+        mov.b32 {$0, $1}, pair; }""",
+        "=h,=h,r,r,h,h,h",
+        [codes, tl.full((1, 1), 0x1111 * byte, tl.uint32), zeros, scales, offsets],
+        (tl.float16, tl.float16),
+        True,
+        1,
+    )
+
+
+@triton.jit
+def dequantized_halves(codes, scales, zeros):
+    """As `dequantized`, for 4-bit codes, in float16 and two at a time."""
+    # Only the whole part of a zero point can be subtracted without rounding.
+    whole = (zeros.to(tl.float32) + 12582912.0 - 12582912.0).to(tl.float16)
+    offsets = (whole - zeros.to(tl.float16)) * scales
+    w0, w1 = _dequantized_byte(codes, 0, whole, scales, offsets)
+    w2, w3 = _dequantized_byte(codes, 1, whole, scales, offsets)
+    w4, w5 = _dequantized_byte(codes, 2, whole, scales, offsets)
+    w6, w7 = _dequantized_byte(codes, 3, whole, scales, offsets)
+    runs = tl.join(tl.join(tl.join(w0, w4), tl.join(w2, w6)), tl.join(tl.join(w1, w5), tl.join(w3, w7)))
+    runs = tl.permute(tl.reshape(runs, (codes.shape[0], codes.shape[1], 8)), (0, 2, 1))
+    return tl.reshape(runs, (codes.shape[0] * 8, codes.shape[1]))
 
 
 @triton.jit

@@ -11,15 +11,15 @@ from ostinato._codegen.triton.operators import type_name
 from ostinato._codegen.triton.source import TileAxis, Value, shape_of
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import NEXT_SUM, NextSum, Read, Store
-from ostinato._ir.scalar import TRUE, Accumulator, holds, undecided
-from ostinato._symbolic.dim import Axis, ceil_divide
-from ostinato._symbolic.index import extents, loops, stride, unravel, volume
+from ostinato._ir.scalar import TRUE, Accumulator, Expr, holds, undecided
+from ostinato._symbolic.dim import Atom, Axis, Dim, Quotient, ceil_divide, terms
+from ostinato._symbolic.index import loops, point_at, volume
 from ostinato._symbolic.term import find, substitute
 
 
-def operand(code: Writer, name: str, read: Read, *tile_axes: TileAxis) -> Value:
+def operand(code: Writer, name: str, read: Read, *tile_axes: TileAxis, streams: bool = False) -> Value:
     """A whole tile in its storage type, with zeros past the edges."""
-    loaded = code.load(read, name, padded=True)
+    loaded = code.load(read, name, padded=True, streams=streams)
     if loaded.tile_axes == set(tile_axes):
         return loaded
     text = f"tl.broadcast_to({loaded}, {shape_of(tile_axes)})"
@@ -40,34 +40,50 @@ def dot(code: Writer, left: str, right: str, dtype: DType, addend: Value | None 
     return f"tl.dot({left}, {right}{f', {addend}' if addend else ''}{precision}{result})"
 
 
-def store_columns(code: Writer, stores: Sequence[Store], columns: TileAxis) -> None:
-    """Horizontally fused products each store a range of the columns. A tile skips the stores outside its own."""
-    if find(tuple(stores), NextSum):
-        stores, columns = _in_pairs(code, stores, columns)
-    number = Axis(ceil_divide(volume(columns.axes), columns.block), "column_tile")
-    code.bind("column_tile", (number,), columns.number)
-    for mask, group in itertools.groupby(stores, lambda store: store.mask):
-        touched = [
-            substitute(condition, {axis: number * columns.block + (columns.block - 1) * (step == 1)})
-            for condition in mask
-            for axis in columns.axes
-            if loops([condition]) == columns.axes == (axis,) and (step := stride(condition, axis)) in (1, -1)
-        ]
-        test = holds(touched)
-        with code.scope(None if test is TRUE else f"if {code.value(test)}"):
-            code.store(list(group))
+class Epilogue:
+    """A product's stores for a tile of its columns. If those are paired, a lane takes a pair, and holds both sums."""
+
+    def __init__(self, code: Writer, stores: Sequence[Store], columns: TileAxis) -> None:
+        self._code, self._whole, self._columns, self.stores = code, columns, columns, tuple(stores)
+        if find(self.stores, NextSum):
+            assert columns.dimension is not None
+            pair = Axis(volume(columns.axes) // 2, "pair")
+            self._columns = code.bind_tile("pair", (pair,), columns.number, columns.block // 2, columns.dimension)
+            placed = substitute(self.stores, point_at(2 * pair, columns.axes))
+            self.stores = tuple(replace(store, mask=undecided(store.mask) or ()) for store in placed)
+
+    def store(self, accumulator: Accumulator, total: Value) -> None:
+        """Fused products each store a range of the columns. A tile skips the stores outside its own."""
+        code, columns = self._code, self._columns
+        code.known[accumulator] = total
+        if columns is not self._whole:
+            names, tile_axes = (code.fresh("even"), code.fresh("odd")), total.tile_axes - {self._whole} | {columns}
+            code.line(f"{', '.join(names)} = deinterleaved({total}, {columns.dimension})")
+            code.known |= {each: Value(name, tile_axes) for each, name in zip((accumulator, NEXT_SUM), names)}
+        number = Axis(ceil_divide(volume(columns.axes), columns.block), "column_tile")
+        code.bind("column_tile", (number,), columns.number)
+
+        def touched(store: Store) -> Expr:
+            return holds(
+                substitute(condition, {axis: number * columns.block + (columns.block - 1) * (direction > 0)})
+                for condition in store.mask
+                for axis in columns.axes
+                if loops([condition]) == columns.axes == (axis,) and (direction := _direction(condition, axis))
+            )
+
+        for test, group in itertools.groupby(self.stores, touched):
+            with code.scope(None if test is TRUE else f"if {code.value(test)}"):
+                code.store(list(group))
 
 
-def _in_pairs(code: Writer, stores: Sequence[Store], columns: TileAxis) -> tuple[list[Store], TileAxis]:
-    """Stores of the even columns as those of a tile half as wide, whose lanes each hold two sums."""
-    assert columns.dimension is not None
-    pair, own = Axis(volume(columns.axes) // 2, "pair"), Accumulator(NEXT_SUM.dtype)
-    total, even, odd = code.known[own], code.fresh("even"), code.fresh("odd")
-    pairs = code.bind_tile("pair", (pair,), columns.number, columns.block // 2, columns.dimension)
-    code.line(f"{even}, {odd} = deinterleaved({total}, {columns.dimension})")
-    code.known |= {
-        each: Value(name, total.tile_axes - {columns} | {pairs}) for each, name in ((own, even), (NEXT_SUM, odd))
-    }
-    places = dict(zip(columns.axes, unravel(2 * pair, extents(columns.axes))))
-    placed = substitute(tuple(stores), places)
-    return [replace(store, mask=undecided(store.mask) or ()) for store in placed], pairs
+def _direction(condition: Dim, axis: Axis) -> int:
+    """1 if it never falls along the axis, -1 if it never rises, and 0 if that is not plain to see."""
+
+    def rises(factors: Sequence[Atom]) -> bool:
+        match factors:
+            case [Quotient(dividend, int())]:
+                return dividend is axis
+        return list(factors) == [axis]
+
+    signs = {(1 if c > 0 else -1) * rises(factors) for factors, c in terms(condition) if loops(factors)}
+    return signs.pop() if len(signs) == 1 else 0

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ostinato._codegen.backend import Bucket
-from ostinato._codegen.triton import costs, large_tiles
+from ostinato._codegen.triton import costs, gemv_tiles, large_tiles
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Problem, Tile
 from ostinato._codegen.triton.factors import QuantizedWeights, factors_of
@@ -58,6 +58,8 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
 
 
 def microseconds(problem: Problem, tile: Tile, chip: Chip) -> float:
+    if tile.rows == 1:
+        return gemv_tiles.microseconds(problem, tile, chip)
     return (large_tiles if large_tiles.suit(problem, chip) else costs).microseconds(problem, tile, chip)
 
 
@@ -67,27 +69,13 @@ def ranked(problem: Problem, chip: Chip) -> list[Tile]:
     if large_tiles.suit(problem, chip):
         tiles = [tile for tile in large_tiles.tiles(problem, chip) if problem.is_even(tile)]
         return sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))
-    gemv = list(_for_gemv(replace(problem, parts=1)))
+    gemv = list(gemv_tiles.tiles(replace(problem, parts=1)))
     tiles = gemv * (problem.parts == 1) if gemv else list(_for_tensor_cores(problem, chip))
     shapes: dict[object, list[Tile]] = defaultdict(list)
     for tile in (ordered := sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))):
         shapes[tile.rows, tile.columns, tile.stages == 1].append(tile)
     kept = {tile for alike in shapes.values() for tile in alike[: 6 if alike[0].rows == 1 else 2]}
     return [tile for tile in ordered if tile in kept]
-
-
-def _for_gemv(problem: Problem) -> Iterator[Tile]:
-    """The tiles whose threads load whole vectors, and have room in their registers for all the weights."""
-    if problem.rows > 1 or not problem.weight_bits:
-        return
-    vector = problem.run or 16 // problem.itemsize
-    widths = (2, 4, 8, 16, 32) if problem.paired else (1, 2, 4, 8, 16, 32)
-    for columns, lanes, warps in itertools.product(widths, (8, 16, 32, 64, 128, 256, 512), (1, 2, 4, 8)):
-        tile = Tile(1, columns, lanes * vector, warps)
-        loads = columns * lanes / (32 * warps)
-        is_needed = tile.depth <= max(power_of_two(problem.depth), 8 * vector)
-        if is_needed and lanes <= 32 * warps and 1 <= loads <= 8 and loads * problem.steps(tile) <= 16:
-            yield tile
 
 
 def _for_tensor_cores(problem: Problem, chip: Chip) -> Iterator[Tile]:

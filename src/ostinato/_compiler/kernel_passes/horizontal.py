@@ -7,19 +7,18 @@ result, as in a gated feed-forward layer, their columns alternate, and the two s
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ostinato._compiler.context import Context
-from ostinato._dtypes import Array
+from ostinato._compiler.kernel_passes.columns import rearrangeable, under, width, with_columns
 from ostinato._heuristics import COLUMN_ALIGNMENT
-from ostinato._ir.kernel import NEXT_SUM, Buffer, Contraction, Kernel, NextSum, Product, QuantizedMatMul, Read, Store
+from ostinato._ir.kernel import NEXT_SUM, Buffer, Contraction, Kernel, Product, QuantizedMatMul, Read, Store
 from ostinato._ir.kernel_graph import BufferTable, KernelGraph, KernelNode, joined_origins
-from ostinato._ir.scalar import Accumulator, Mask, masked, undecided
-from ostinato._symbolic.dim import Axis, evaluate, less_than
-from ostinato._symbolic.index import extents, ravel, volume
+from ostinato._ir.scalar import Accumulator
+from ostinato._symbolic.dim import Axis, less_than
 from ostinato._symbolic.term import find, substitute
 
 
@@ -36,17 +35,12 @@ def fuse_horizontally(graph: KernelGraph, context: Context) -> KernelGraph:
 
 def _shared_part(kernel: Kernel) -> object:
     """What products must have in common to be fused, or None if this kernel cannot be."""
-    if not isinstance(kernel, Product) or kernel.batch or kernel.looks_up_weights or find(kernel, NextSum):
+    if not (product := rearrangeable(kernel)) or width(product) % COLUMN_ALIGNMENT:
         return None
-    match kernel.columns, kernel:
-        case (Axis(int(width)),), _ if width % COLUMN_ALIGNMENT:
-            return None
-        case (Axis(int()),), Contraction(right=right) if right.buffer.constant:
-            return kernel.rows, kernel.depth, kernel.left, right.buffer.dtype
-        case _, QuantizedMatMul():
-            types = tuple(table.dtype for table in kernel.tables)
-            return kernel.rows, kernel.depth, kernel.left, types, kernel.block, kernel.bits, kernel.rounds_left
-    return None
+    if isinstance(product, Contraction):
+        return product.rows, product.depth, product.left, product.right.buffer.dtype
+    types = tuple(table.dtype for table in product.tables)
+    return product.rows, product.depth, product.left, types, product.block, product.bits, product.rounds_left
 
 
 def _families(nodes: Sequence[KernelNode], context: Context) -> list[list[KernelNode]]:
@@ -83,14 +77,13 @@ def _buffer_count(family: Sequence[KernelNode]) -> int:
 
 def _merged(family: list[KernelNode], buffers: BufferTable) -> KernelNode:
     kernels = [node.kernel for node in family if isinstance(node.kernel, Product)]
-    column = Axis(sum(map(_width, kernels)), "merged")
+    column = Axis(sum(map(width, kernels)), "merged")
     stores, start = [], 0
     for kernel in kernels:
         own = column - start
-        mask = undecided((own, less_than(own, _width(kernel)))) or ()
-        stores += _under(mask, substitute(kernel.stores, {kernel.columns[0]: own}))
-        start += _width(kernel)
-    merged = _with_weights(kernels, column, np.concatenate, buffers)
+        stores += under((own, less_than(own, width(kernel))), substitute(kernel.stores, {kernel.columns[0]: own}))
+        start += width(kernel)
+    merged = with_columns(kernels, column, np.concatenate, buffers)
     results = {name: result for node in family for name, result in node.results.items()}
     return KernelNode(replace(merged, stores=tuple(stores)), joined_origins(*family), results)
 
@@ -109,7 +102,7 @@ def _can_pair(first: Kernel, second: Kernel) -> bool:
     """Whether the second product reads the first one's result, and only where both have the same row and column."""
     if not (isinstance(first, Product) and isinstance(second, Product)) or first.left.dtype is not NEXT_SUM.dtype:
         return False
-    if (key := _shared_part(first)) is None or key != _shared_part(second) or _width(first) != _width(second):
+    if (key := _shared_part(first)) is None or key != _shared_part(second) or width(first) != width(second):
         return False
     store, *others = substitute(first.stores, {first.columns[0]: second.columns[0]})
     reads = [read for read in find(second, Read) if read.buffer.position == store.buffer.position]
@@ -119,42 +112,14 @@ def _can_pair(first: Kernel, second: Kernel) -> bool:
 
 def _paired(first: KernelNode, second: KernelNode, dead: Collection[Buffer], buffers: BufferTable) -> KernelNode:
     one, two = kernels = [node.kernel for node in (first, second) if isinstance(node.kernel, Product)]
-    column = Axis(2 * _width(one), "paired")
+    column = Axis(2 * width(one), "paired")
     (store,), later = (substitute(each.stores, {each.columns[0]: column // 2}) for each in kernels)
     later = substitute(substitute(later, {Accumulator(NEXT_SUM.dtype): NEXT_SUM}), {_read_of(store): store.value})
-    stores = _under((-(column % 2),), later if store.buffer in dead else (store, *later))
-    paired = _with_weights([one, two], column, lambda tables, axis: np.stack(tables, axis + 1), buffers)
+    stores = under((-(column % 2),), later if store.buffer in dead else (store, *later))
+    paired = with_columns([one, two], column, lambda tables, axis: np.stack(tables, axis + 1), buffers)
     results = {name: view for name, view in first.results.items() if view.buffer not in dead} | dict(second.results)
     return KernelNode(replace(paired, stores=stores), joined_origins(second, first), results)
 
 
-def _with_weights(
-    kernels: Sequence[Product], column: Axis, join: Callable[[list[Array], int], Array], buffers: BufferTable
-) -> Product:
-    """The first product, with the columns of all. `join` takes their weights, and the axis of the columns in those."""
-
-    def joined(tables: Sequence[Buffer], axis: int) -> Buffer:
-        shapes = ((-1, _width(kernel)) if axis else (_width(kernel), -1) for kernel in kernels)
-        arrays = [buffers.contents[table].reshape(shape) for table, shape in zip(tables, shapes)]
-        return buffers.constant(tables[0].dtype, join(arrays, axis))
-
-    first = kernels[0]
-    if isinstance(first, QuantizedMatMul):
-        tables = zip(*(each.tables for each in kernels if isinstance(each, QuantizedMatMul)))
-        codes, scales, *zeros = (joined(alike, 0) for alike in tables)
-        return replace(first, column=column, codes=codes, scales=scales, zeros=zeros[0] if zeros else None)
-    weights = joined([each.right.buffer for each in kernels if isinstance(each, Contraction)], 1)
-    axes = (*first.depth, column)
-    return replace(first, columns=(column,), right=Read(first.right.dtype, (), weights, ravel(axes, extents(axes))))
-
-
-def _under(mask: Mask, stores: Sequence[Store]) -> tuple[Store, ...]:
-    return tuple(replace(store, value=masked(store.value, mask), mask=mask + store.mask) for store in stores)
-
-
 def _read_of(store: Store) -> Read:
     return Read(store.value.dtype, (), store.buffer, store.offset)
-
-
-def _width(kernel: Product) -> int:
-    return evaluate(volume(kernel.columns), {})

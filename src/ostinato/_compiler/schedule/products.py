@@ -1,6 +1,8 @@
 """Products get a tile for each bucket of rows. With too few results to fill the device, their depth is split (split-K).
 
 Each part of the depth then leaves its sums in scratch memory, and a second kernel adds them in a fixed order.
+
+Each tile of rows unpacks quantised weights again. With many rows, a first kernel does that once, into scratch memory.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from ostinato._heuristics import (
     DEPTH_PARTS,
     MANY_DEPTH_PARTS,
     MAX_PARTIAL_SUMS_PER_UNIT,
+    MAX_UNPACKED_BYTES,
     MIN_DEEP_PART_DEPTH,
     MIN_PART_DEPTH,
 )
@@ -23,6 +26,7 @@ from ostinato._ir.kernel import (
     Contraction,
     Pointwise,
     Product,
+    QuantizedMatMul,
     Read,
     Reduction,
     Rowwise,
@@ -85,6 +89,10 @@ def saves_launch(kernel: WithPrologue, rows: int, hardware: Hardware) -> bool:
 
 def _cases(kernel: Product, scheduler: Scheduler, bucket: Bucket) -> list[Case]:
     hardware = scheduler.hardware
+    if isinstance(kernel, QuantizedMatMul) and bucket.rows > hardware.packed_rows and _can_unpack(kernel):
+        unpack, plain = _unpacked(kernel, scheduler)
+        points = Bucket(points=least_positive(volume(unpack.axes)))
+        return [Case(scheduler.tiled(unpack, points, "unpack") + scheduler.tiled(plain, bucket))]
     may_split = len(_part_counts(kernel, bucket, hardware)) > 1 and hardware.spare_bindings(kernel) > 0
     times = _times(kernel, bucket, hardware) if may_split else {1: 0.0}
     parts = min(times, key=times.__getitem__)
@@ -99,12 +107,26 @@ def _cases(kernel: Product, scheduler: Scheduler, bucket: Bucket) -> list[Case]:
     return [Case(scheduler.tiled(sums, bucket) + scheduler.tiled(simplify_loops(combine), points, "combine"))]
 
 
+def _can_unpack(kernel: QuantizedMatMul) -> bool:
+    nbytes = bounds(volume((kernel.column, kernel.depth)))[1] * kernel.left.buffer.dtype.itemsize
+    return not kernel.batch and not kernel.looks_up_weights and nbytes <= MAX_UNPACKED_BYTES
+
+
+def _unpacked(kernel: QuantizedMatMul, scheduler: Scheduler) -> tuple[Pointwise, Contraction]:
+    axes = kernel.column, kernel.depth
+    scratch, offset = scheduler.scratch(kernel.left.buffer.dtype, volume(axes)), ravel(axes, extents(axes))
+    right = Read(kernel.left.dtype, (), scratch, offset)
+    plain = Contraction(kernel.stores, (), kernel.rows, kernel.columns, kernel.depth_axes, kernel.left, right)
+    return Pointwise((Store(scratch, offset, kernel.weight),), axes), plain
+
+
 def _split_depth(kernel: Product, part: Axis, scheduler: Scheduler) -> tuple[Product, Pointwise]:
     dtype, axes = kernel.left.dtype, (part, *kernel.batch, *kernel.rows, *kernel.columns)
     scratch, offset = scheduler.scratch(dtype, volume(axes)), ravel(axes, extents(axes))
     sums = replace(kernel, stores=(Store(scratch, offset, Accumulator(dtype)),), part=part)
     total = Reduction(dtype, Op.ADD, (part,), Read(dtype, (), scratch, offset))
-    following = replace(total, body=Read(dtype, kernel.stores[0].mask, scratch, offset + 1))
+    is_even = tuple(-(axis % 2) for axis in kernel.columns[-1:])
+    following = replace(total, body=Read(dtype, is_even, scratch, offset + 1))
     return sums, Pointwise(substitute(kernel.stores, {Accumulator(dtype): total, NEXT_SUM: following}), axes[1:])
 
 

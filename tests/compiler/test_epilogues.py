@@ -1,0 +1,39 @@
+"""On a GPU, a product takes on a kernel that reads its columns two at a time, and no other."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.test_fusion import CUDA_TARGET, operators
+from tests.compiler.test_horizontal import projection
+from tests.support import agree, build, normal
+
+ROTATION = "y = RotaryEmbedding<num_heads = 4, {}>(p, cosines, sines, places)"
+# Whether each is fused, and its nodes.
+SEQUELS = {
+    "rotation by halves": (True, ROTATION.format("interleaved = 0")),
+    "rotation of neighbours": (True, ROTATION.format("interleaved = 1")),
+    "gate": (True, "a, b = Split<axis = 2, num_outputs = 2>(p)  s = Sigmoid(a)  y = Mul(s, b)"),
+    "four columns": (False, "a, b, c, d = Split<axis = 2, num_outputs = 4>(p)  e = Mul(a, b)  y = Sum(e, c, d)"),
+    "overlapping": (False, "a = Slice(p, zero, most, last)  b = Slice(p, step, end, last)  y = Mul(a, b)"),
+    "concatenated": (False, "c = Concat<axis = 2>(p, x)  a, b = Split<axis = 2, num_outputs = 2>(c)  y = Mul(a, b)"),
+}
+
+
+def followed_by(name, bits):
+    product, weights = projection("p", "x", 64, 64, bits, np.float32)
+    numbers = {"zero": 0, "step": 16, "most": 48, "end": 64, "last": 2}
+    weights |= {key: np.int64([value]) for key, value in numbers.items()}
+    weights |= {"cosines": normal(30, 8), "sines": normal(30, 8, seed=1)}
+    text = f"g (float[1, N, 64] x, int64[1, N] places) => (float[1, N, W] y) {{ {product} {SEQUELS[name][1]} }}"
+    return build(text, opset=23, **weights)
+
+
+def rows_at_places(count):
+    return {"x": normal(1, count, 64), "places": np.arange(29, 29 - count, -1)[None]}
+
+
+@pytest.mark.parametrize(("name", "bits"), [*((name, 0) for name in SEQUELS), ("rotation by halves", 4)])
+def test_a_kernel_after_a_product(provider, name, bits):
+    model = followed_by(name, bits)
+    assert (len(set(map(tuple, operators(model, CUDA_TARGET)))) == 1) == SEQUELS[name][0]
+    agree(model, *map(rows_at_places, (1, 19)), provider=provider, tolerance=1e-5)
