@@ -131,6 +131,24 @@ def test_a_prompt_after_a_cache_skips_later_keys(provider):
     assert_skips_last_value(agree(model, inputs, provider=provider), inputs)
 
 
+def test_one_query_skips_the_keys_before_its_window(provider):
+    model = build(
+        """g (float[1, 1, 32] q, float[1, 1, 16] k, float[1, 1, P, 16] keys, float[1, 1, P, 16] values, int32[1] last,
+              int32 total) => (float[1, 1, 32] y, float[1, 1, T, 16] more_keys, float[1, 1, T, 16] more_values) {
+            y, more_keys, more_values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1,
+                local_window_size = 90>(q, k, k, keys, values, last, total) }"""
+    )
+
+    def after(past):
+        inputs = {"q": normal(1, 1, 32), "k": normal(1, 1, 16), "keys": normal(1, 1, past, 16)}
+        lengths = {"last": np.int32([past]), "total": np.array(past + 1, np.int32)}
+        return inputs | lengths | {"values": normal(1, 1, past, 16, seed=1)}
+
+    opened, inputs = agree(model, after(100), after(700), provider=provider), after(700)
+    inputs["values"][..., 0, :] = np.nan
+    assert np.isfinite(opened.run(None, inputs)[0]).all()
+
+
 def test_the_causal_operator_skips_later_keys(provider):
     text = "g (float[B, 2, S, 16] q, float[B, 2, S, 16] k, float[B, 2, S, 16] v) => (float[B, 2, S, 16] y)"
     model, inputs = build(text + "{ y = Attention<is_causal = 1>(q, k, v) }", opset=23), feed(300)

@@ -12,7 +12,9 @@ KERNELS = kernels.KERNELS | {
     "shallow_signed_byte_product": (product(DType.int8, DType.int8, rows=20, depth=5, constant=False), [0]),
     "one_row_of_bytes": (product(DType.uint8, DType.int8, rows=1, depth=70), [0]),
     "quantized_matmul_of_one_row": (substitute(quantized_matmul(HALF, 21, 384, 16, has_zeros=True), {n: 1}), [0]),
+    "unpacked_matmul": (quantized_matmul(HALF, 21, 64, 32, has_zeros=True), [300]),
     "two_queries": (attention(HALF, queries=2, zeroed=ZeroedRows.NAN, reach=600), [0, 1, 90, 700]),
+    "windowed_decoding": (kernels.windowed_attention(HALF, queries=2, reach=600), [0, 90, 330]),
     "deep_attention_of_five": (attention(DType.bfloat16, queries=5, depth=256), [40]),
 }
 # One of each way that the generator has to write a kernel.

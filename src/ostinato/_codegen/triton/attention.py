@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import converted, dot, operand
-from ostinato._codegen.triton.softmax import block_of, logits, pieces_of, start, store_result, valued
+from ostinato._codegen.triton.softmax import (
+    Piece,
+    block_of,
+    locate,
+    logits,
+    pieces_of,
+    prefetch_keys,
+    start,
+    store_result,
+    valued,
+)
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Attention
+from ostinato._ir.kernel import Attention, Axes, Read, free_axes
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const, Expr, masked
 from ostinato._symbolic.dim import Axis, ceil_divide, minimum, power_of_two
 from ostinato._symbolic.index import volume
+from ostinato._symbolic.term import find, terms_in
 
 # Queries up to this depth stay in hand. Deeper ones are read again for each tile of keys, a chunk at a time.
 _DEEPEST = 256
 _CHUNK = 128
 # With more keys than this, a second loop repays the wait for its first loads.
 MANY_KEYS = 512
+# Up to this many queries over all heads, a multiprocessor gets one or two blocks.
+FEW_ROWS = 16384
 
 
 @dataclass(frozen=True)
@@ -50,14 +63,35 @@ def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile]:
     first = (block, True) if block <= most else (min(most, 64), False)
     could_be_whole = most < block <= 2 * most and chip.shared_bytes > 4 * budget
     second = (block, True) if could_be_whole else (min(most, block // 2), False)
-    return [
+    measured = [_for_halves(kernel, bucket)] * (dtype.itemsize == 2 and keys > 128 and rows > 256 and row_bytes <= 1024)
+    return measured + [
         Tile(min(queries, block_of(kernel.queries)), max(size, 16), warps, whole, 1 if whole else 2, keys > MANY_KEYS)
         for size, whole in (first, second)
         for queries, warps in shapes
     ]
 
 
+def _for_halves(kernel: Attention, bucket: Bucket) -> Tile:
+    """One warpgroup's softmax overlaps another's products, so blocks are small enough for several to run together."""
+    depth, width = block_of(kernel.depth), block_of(kernel.width)
+    tile = Tile(min(64, block_of(kernel.queries)), 64, 4, False, 3, bucket.keys > MANY_KEYS)
+    if max(depth, width) > 128:
+        return replace(tile, stages=3 if len(pieces_of(kernel.width)) > 1 else 2)
+    if bucket.query_rows <= FEW_ROWS:
+        return replace(tile, keys=128) if depth + width <= 128 else tile
+    if len(pieces_of(kernel.depth)) > 1 and bucket.query_rows > 2 * FEW_ROWS and tile.peels and tile.queries == 64:
+        return replace(tile, queries=128)
+    score = kernel.unmasked[1] if kernel.unmasked else kernel.score
+    has_bias = any(kernel.keys in free_axes(read) for read in find(score, Read))
+    return tile if has_bias or depth + width > 128 else replace(tile, registers=128)
+
+
 def body(kernel: Attention, tile: Tile) -> Body:
+    if kernel.part is not None:
+        outer, rows = _groups(kernel)
+        parts = {"batch": volume(outer), "tile": ceil_divide(volume(rows), tile.queries), "part": kernel.part.extent}
+        write = partial(_write_part, kernel, kernel.part, tile)
+        return Body(kernel, parts, write, tile.warps, tile.stages, is_eager=True)
     counts = {"batch": volume(kernel.batch), "tile": ceil_divide(kernel.queries.extent, tile.queries)}
     if kernel.key_range is not None:
         counts = dict(reversed(counts.items()))
@@ -83,6 +117,32 @@ def _write(kernel: Attention, tile: Tile, code: Writer, block: Block) -> Iterato
     store_result(code, kernel, sweep.sums, rows)
 
 
+def _groups(kernel: Attention) -> tuple[Axes, Axes]:
+    """The batch axes that the keys depend on, and the axes of the queries that share those keys."""
+    own = free_axes(kernel.key).union(*map(free_axes, terms_in((kernel.value, kernel.length, kernel.key_range))))
+    sharing = tuple(axis for axis in kernel.batch if axis not in own)
+    return tuple(axis for axis in kernel.batch if axis in own), (kernel.queries, *sharing)
+
+
+def _write_part(kernel: Attention, part: Axis, tile: Tile, code: Writer, block: Block) -> Iterator[None]:
+    outer, queries = _groups(kernel)
+    code.bind("batch", outer, block.place["batch"])
+    code.bind("part", (part,), block.place["part"])
+    rows = code.bind_tile("row", queries, block.place["tile"], tile.queries, 0)
+    locate(code, kernel)
+    prefetch_keys(code, kernel, block.place["part"], tile.keys)
+    yield
+    sweep = _Sweep(code, kernel, tile, rows)
+    if tile.whole:
+        sweep.attend(block.place["part"], kernel.score)
+    else:
+        first, end = kernel.keys_seen_by(0, kernel.queries.extent - 1)
+        own = f"{code.dim(first // tile.keys)} + " * (first != 0) + str(block.place["part"])
+        with code.loop("step", ceil_divide(end, tile.keys), own, part.extent) as number:
+            sweep.attend(number, kernel.score)
+    store_result(code, kernel, sweep.sums, rows)
+
+
 class _Sweep:
     """A tile of queries on its way over the keys, which are the columns of the scores but the rows of the values."""
 
@@ -91,7 +151,9 @@ class _Sweep:
         self.dtype = kernel.query.buffer.dtype
         held = pieces_of(kernel.depth) if block_of(kernel.depth) <= _DEEPEST else []
         self.queries = {piece: self._query(*piece) for piece in held}
-        self.sums = start(code, kernel, tile.queries, pieces_of(kernel.width))
+        # Up to 64 values, a second product costs more than the padding that it saves.
+        widths = pieces_of(kernel.width) if block_of(kernel.width) > 64 else [Piece(0, block_of(kernel.width))]
+        self.sums = start(code, kernel, tile.queries, widths)
 
     def seen_tiles(self) -> tuple[str, str]:
         """The first tile of keys that any of the queries may see, and the end of those."""

@@ -49,7 +49,7 @@ class TritonBackend:
             unit_elements=rowwise.MAX_ELEMENTS,
             adjacent_rows=rowwise.ADJACENT_ROWS,
             max_buffers=64,
-            flash_decoding=FlashDecoding(queries=4, query_rows=256, keys=128, part_keys=32, parts=32),
+            flash_decoding=FlashDecoding(queries=16, query_rows=1024, keys=128, part_keys=32, parts=32),
             launch_operations=1 << 23,
             parallel_scatters=True,
             tiny_product=512,
@@ -60,12 +60,13 @@ class TritonBackend:
                 "columns": (64, 256, 1024, 2 * rowwise.MAX_ELEMENTS),
                 "batch": (16, 256),
                 "rows": (1, 16, 64, 128, 256, 1024, 4096, 32768),
-                "query_rows": (4096, 8192),
+                "query_rows": (4096, attention.FEW_ROWS, 4 * attention.FEW_ROWS),
                 "keys": (32, 128, attention.MANY_KEYS, 1024),
             },
             timing=Timing(partial(tiles.best_time, chip=chip), launch=1.1, partial_sums=1.0),
             prologue_rows=16,
             masks_columns=True,
+            packed_rows=256,
             untiled_cell_rows=8,
             tiles_cells=True,
             unmasked_keys=attention.MANY_KEYS,
@@ -102,7 +103,7 @@ class TritonBackend:
             case Rowwise() | Scan():
                 return rowwise.body(kernel, tile)
             case Attention():
-                return (attention if kernel.part is None else flash_decoding).body(kernel, tile)
+                return (attention if isinstance(tile, attention.Tile) else flash_decoding).body(kernel, tile)
         assert isinstance(kernel, Product | WithPrologue)
         return (gemv if tile.rows == 1 else contraction).body(factors_of(kernel, self.chip), tile)
 

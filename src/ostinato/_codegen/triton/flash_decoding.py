@@ -1,4 +1,4 @@
-"""Flash decoding, for few queries and without tensor cores: a block runs one query over one part of the keys."""
+"""Flash decoding: the tiles for few queries, and a kernel without tensor cores, whose blocks take one query each."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from ostinato._codegen.backend import Bucket
+from ostinato._codegen.triton import attention
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import operand
-from ostinato._codegen.triton.softmax import Piece, block_of, logits, start, store_result, valued
+from ostinato._codegen.triton.softmax import Piece, block_of, locate, logits, prefetch_keys, start, store_result, valued
 from ostinato._codegen.triton.source import Value
-from ostinato._ir.kernel import NORM, PEAK, Attention
-from ostinato._ir.scalar import Computed, holds
+from ostinato._ir.kernel import Attention
+from ostinato._ir.scalar import holds
 from ostinato._symbolic.dim import Axis, ceil_divide, power_of_two
-from ostinato._symbolic.index import stride, volume
-from ostinato._symbolic.term import find, substitute
-
-_LINE_BYTES = 64
+from ostinato._symbolic.index import volume
 
 
 @dataclass(frozen=True)
@@ -27,43 +25,39 @@ class Tile:
     warps: int
 
 
-def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile]:
-    """A warp takes about 4 KiB of keys and values at a time."""
+def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile | attention.Tile]:
+    """A warp takes about 8 KiB of keys and values at a time."""
     row_bytes = power_of_two((block_of(kernel.depth) + block_of(kernel.width)) * kernel.key.buffer.dtype.itemsize)
     keys = min(power_of_two(bucket.keys), max((1 << 15) // row_bytes, 1))
-    warps = min(max(keys * row_bytes >> 12, 1), 8)
-    return [Tile(keys, each) for each in (warps, min(2 * warps, 8), max(warps // 2, 1))]
+    warps = min(max(keys * row_bytes >> 13, 1), 8)
+    others = [Tile(keys, each) for each in (min(2 * warps, 8), warps, max(warps // 2, 1))]
+    if kernel.key.buffer.dtype.itemsize > 2 or row_bytes > 1024:
+        return [*others]
+    # On tensor cores, the queries of all the heads that share their keys are one tile.
+    is_whole = kernel.part is not None and kernel.part.extent == 1 and keys >= bucket.keys
+    return [attention.Tile(16, max(keys, 16), max(warps, 2), is_whole, 1 if is_whole else 3), *others]
 
 
 def body(kernel: Attention, tile: Tile) -> Body:
     assert kernel.part is not None
-    counts = {"row": volume((*kernel.batch, kernel.queries)), "part": kernel.part.extent}
-    return Body(kernel, counts, partial(_write, kernel, kernel.part, tile), tile.warps)
-
-
-def _prefetch(code: Writer, kernel: Attention, number: str | int, count: int) -> None:
-    """The weights of a whole model have passed through the cache since a tile of keys and values was last read."""
-    for read, axis in (kernel.key, kernel.depth), (kernel.value, kernel.width):
-        if stride(read.offset, axis) == 1 and not find(read, Computed):
-            step = _LINE_BYTES // read.buffer.dtype.itemsize
-            line = Axis(ceil_divide(axis.extent, step), "line")
-            with code.scope():
-                code.bind_tile("key_row", (kernel.keys,), number, count, 0)
-                code.bind_tile("line", (line,), 0, max(block_of(axis) // step, 1), 1)
-                code.prefetch(substitute(read, {axis: line * step}))
+    counts = {"batch": volume(kernel.batch), "query": kernel.queries.extent, "part": kernel.part.extent}
+    return Body(kernel, counts, partial(_write, kernel, kernel.part, tile), tile.warps, is_eager=True)
 
 
 def _write(kernel: Attention, part: Axis, tile: Tile, code: Writer, block: Block) -> Iterator[None]:
-    code.bind("row", (*kernel.batch, kernel.queries), block.place["row"])
+    code.bind("batch", kernel.batch, block.place["batch"])
+    code.bind("query", (kernel.queries,), block.place["query"])
     code.bind("part", (part,), block.place["part"])
-    if code.chip.has_dependent_launch:
-        _prefetch(code, kernel, block.place["part"], tile.keys)
+    locate(code, kernel)
+    prefetch_keys(code, kernel, block.place["part"], tile.keys)
     yield
     depth = code.bind_tile("depth", (kernel.depth,), 0, block_of(kernel.depth), 1)
     query = operand(code, "query", kernel.query, depth)
     sums = start(code, kernel, 1, [Piece(0, block_of(kernel.width))])
     (mixed,) = sums.values()
-    with code.loop("step", ceil_divide(kernel.keys.extent, tile.keys), block.place["part"], part.extent) as number:
+    first, end = kernel.key_range or (0, kernel.keys.extent)
+    own = f"{code.dim(first // tile.keys)} + " * (first != 0) + str(block.place["part"])
+    with code.loop("step", ceil_divide(end, tile.keys), own, part.extent) as number:
         keys = code.bind_tile("key_row", (kernel.keys,), number, tile.keys, 0)
         key = operand(code, "key", kernel.key, keys, depth)
         width = code.bind_tile("width", (kernel.width,), 0, block_of(kernel.width), 1)
@@ -78,6 +72,3 @@ def _write(kernel: Attention, part: Axis, tile: Tile, code: Writer, block: Block
             wide = f"tl.where({code.value(holds(valued(kernel)))}, {wide}, 0.0)"
         code.line(f"{mixed} = {mixed} * rescale + tl.reduce(weights * {wide}, 0, add, keep_dims=True)")
     store_result(code, kernel, sums)
-    single = frozenset([code.bind_tile("single", (), 0, 1, 1)])
-    code.known |= {PEAK: Value("peak", single), NORM: Value("norm", single)}
-    code.store(kernel.statistics)

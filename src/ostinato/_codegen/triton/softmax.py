@@ -7,12 +7,16 @@ from typing import NamedTuple
 from ostinato._codegen.triton.frame import Writer
 from ostinato._codegen.triton.source import TileAxis, Value, shape_of
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Attention
+from ostinato._ir.kernel import NORM, PEAK, Attention, Read, Store
 from ostinato._ir.operators import ZeroedRows
-from ostinato._ir.scalar import Accumulator, Expr, Mask
-from ostinato._symbolic.dim import Axis, bounds, less_than, power_of_two
+from ostinato._ir.scalar import Accumulator, Computed, Expr, Mask
+from ostinato._symbolic.dim import Axis, bounds, ceil_divide, less_than, power_of_two
+from ostinato._symbolic.index import stride
+from ostinato._symbolic.term import find, substitute
 
 _ACCUMULATOR = Accumulator(DType.float32)
+# What the L2 cache fetches from memory at a time.
+_FETCHED_BYTES = 64
 
 
 class Piece(NamedTuple):
@@ -36,6 +40,27 @@ def pieces_of(axis: Axis) -> list[Piece]:
 def valued(kernel: Attention) -> Mask:
     """The conditions under which a key's value counts."""
     return () if kernel.length is None else (less_than(kernel.keys, kernel.length),)
+
+
+def locate(code: Writer, kernel: Attention) -> None:
+    """Does the divisions of the block's indices, which need not follow the dependency wait."""
+    for access in (*find(kernel, Read), *find(kernel, Store)):
+        if not find(access.offset, Computed):
+            code.dim(substitute(access.offset, dict.fromkeys((kernel.keys, kernel.depth, kernel.width), 0)))
+
+
+def prefetch_keys(code: Writer, kernel: Attention, number: str | int, count: int) -> None:
+    """The weights of a whole model have passed through the cache since a tile of keys and values was last read."""
+    if not code.chip.has_dependent_launch or kernel.key_range is not None:
+        return
+    for read, axis in (kernel.key, kernel.depth), (kernel.value, kernel.width):
+        if stride(read.offset, axis) == 1 and not find(read, Computed):
+            step = _FETCHED_BYTES // read.buffer.dtype.itemsize
+            line = Axis(ceil_divide(axis.extent, step), "line")
+            with code.scope():
+                code.bind_tile("key_row", (kernel.keys,), number, count, 0)
+                code.bind_tile("line", (line,), 0, max(block_of(axis) // step, 1), 1)
+                code.prefetch(substitute(read, {axis: line * step}))
 
 
 def start(code: Writer, kernel: Attention, queries: int, widths: list[Piece]) -> dict[Piece, Value]:
@@ -67,3 +92,7 @@ def store_result(code: Writer, kernel: Attention, sums: dict[Piece, Value], *row
             width = code.bind_tile("width", (kernel.width,), *piece, 1)
             code.known[_ACCUMULATOR] = code.assign("result", Value(result, frozenset((*rows, width))))
             code.store(kernel.stores)
+    if kernel.statistics:
+        single = frozenset((*rows, code.bind_tile("single", (), 0, 1, 1)))
+        code.known |= {PEAK: Value("peak", single), NORM: Value("norm", single)}
+        code.store(kernel.statistics)

@@ -20,7 +20,7 @@ from ostinato._ir.elementary import softmax_weight
 from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Read, Reduction, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, scalar
-from ostinato._symbolic.dim import Axis, Dim, evaluate, product
+from ostinato._symbolic.dim import Axis, Dim, Extremum, evaluate, product
 from ostinato._symbolic.index import extents, loops, stride, volume
 from ostinato._symbolic.term import substitute
 
@@ -37,11 +37,20 @@ def lower(code: Emitter, kernel: Attention) -> Dim:
     with shared(code, extents(outer)) as place, nest(code, sharing) as member:
         index = dict(zip(outer, place)) | member
         first = index[kernel.part] * PART_KEYS
-        key = Axis(code.remaining(kernel.keys.extent, first, PART_KEYS), "key")
+        key = Axis(_count(code, bound(kernel, index), first), "key")
         part = bound(kernel, index | {kernel.keys: first + key})
         _attend(code, part, key, valued_keys(code, part, first, key.extent))
     work = volume((*kernel.batch, kernel.queries)) * query_cycles(kernel) // code.machine.lanes()
     return costs.parts(product(extents(outer)), work)
+
+
+def _count(code: Emitter, kernel: Attention, first: Dim) -> Dim:
+    """The number of a part's keys, or 0 if they all come before the query's window."""
+    count = code.remaining(kernel.keys.extent, first, PART_KEYS)
+    if kernel.key_range is None:
+        return count
+    is_seen = Extremum(False, Extremum(True, first + PART_KEYS - kernel.key_range[0], 0), 1)
+    return code.named(is_seen * count, PART_KEYS + 1)
 
 
 def _attend(code: Emitter, kernel: Attention, key: Axis, valued: Axis) -> None:

@@ -39,7 +39,7 @@ def schedule_attention(kernel: Attention, scheduler: Scheduler) -> list[Case]:
     # In an encoder there are as many keys as queries, so few queries mean little work, and any tile will do.
     may_be_few = queries != keys and least_positive(queries) <= few.queries and least_positive(rows) <= few.query_rows
     limits = up_to(queries, few.queries) + up_to(rows, few.query_rows)
-    decoding = within(limits, _decoding(replace(kernel, key_range=None), scheduler)) if may_be_few else []
+    decoding = within(limits, _decoding(kernel, scheduler)) if may_be_few else []
     if decoding and not limits:
         return decoding
     sizes: Sizes = {"queries": queries, "query_rows": rows, "keys": keys}
@@ -73,6 +73,9 @@ def _in_slices(kernel: Attention, most: int) -> Attention:
 
 def _decoding(kernel: Attention, scheduler: Scheduler) -> list[Case]:
     few, keys = scheduler.hardware.flash_decoding, kernel.keys.extent
+    # Few queries come last and see nearly all the keys, unless there is a window.
+    if kernel.key_range and kernel.key_range[0] == 0:
+        kernel = replace(kernel, key_range=None)
     whole = replace(kernel, part=Axis(1, "part"))
     may_split = bounds(keys)[1] > max(few.keys, few.part_keys) and scheduler.hardware.spare_bindings(kernel) > 0
     parts, combine = _split_keys(kernel, Axis(minimum(ceil_divide(keys, few.part_keys), few.parts), "part"), scheduler)
