@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ostinato._cli.application import run_application
 from tests.web.harness import Tab
 
 
@@ -38,6 +39,14 @@ def origin(root):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/"
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def full(root, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OSTINATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        assert run_application(["export-web", "--full", "-o", str(root / "full")]) == 0
+    return root / "full"
 
 
 @pytest.fixture(scope="module")

@@ -8,20 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-from ostinato._cli.application import run_application
 from ostinato._web.serving import Preview
 from tests.support import assert_close, build, mlp, normal, reference, rows, session
 from tests.web.harness import RUN_EACH, Tab, in_node, manifest
 from tests.web.models import CONTROL, CONTROL_FEEDS, DOUBLES, SUM, TEXT
 from tests.web.vite import built_with_vite
-
-
-@pytest.fixture(scope="session")
-def full(root, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OSTINATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        assert run_application(["export-web", "--full", "-o", str(root / "full")]) == 0
-    return root / "full"
 
 
 @pytest.fixture(scope="session")
@@ -157,6 +148,18 @@ def test_a_second_visit_does_not_start_python_unless_the_cache_is_damaged(browse
     tab.page.close()
 
 
+def test_a_first_visit_fetches_the_compiler_while_the_model_arrives(browser, origin, full):
+    tab = Tab(browser.new_page(), origin)
+    script = """const { promise: started, resolve } = Promise.withResolvers(), whole = Uint8Array.from(model);
+        const { fetch } = globalThis, parts = [whole.slice(0, 9), started.then(() => whole.slice(9))];
+        const pull = async (stream) => (parts.length ? stream.enqueue(await parts.shift()) : stream.close());
+        globalThis.fetch = (url) => (/slow/.test(url) ? new Response(new ReadableStream({ pull })) : fetch(url));
+        const session = await open("wasm", { onProgress: ({ stage }) => stage === "compiler" && resolve() }, "/slow");
+        return (await session.run({ x })).y;"""
+    assert tab.run(full, script, model=list(DOUBLES), x=np.array([21.0])).tolist() == [42]
+    tab.page.close()
+
+
 def test_a_compiler_that_cannot_be_downloaded_is_named(browser, origin, full, served):
     tab = Tab(browser.new_page(), origin)
     tab.page.route("**/packages.zip", lambda route: route.abort())
@@ -167,7 +170,7 @@ def test_a_compiler_that_cannot_be_downloaded_is_named(browser, origin, full, se
 
 def test_the_served_page_has_the_model_and_its_external_data(full, tmp_path):
     onnx.save(onnx.load_from_string(mlp()), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
-    with Preview(full, manifest(full), tmp_path / "m.onnx", rows(1), 0) as server:
+    with Preview(full, manifest(full), tmp_path / "m.onnx", [rows(1)], 0) as server:
         demo = json.loads(server.files["/demo.json"])
         (external,) = demo["externalData"]
         found = [server.files[address.removeprefix(".")] for address in (demo["model"], external["data"])]

@@ -145,7 +145,7 @@ WRONG = {
     "open('wasm', { preferredOutputLocation: 'texture' })": "preferredOutputLocation is 'texture'",
     "open('wasm', { freeDimensionOverrides: { N: 3 } }).then((s) => s.run({ x }))": "the model takes [3, 64]",
     "open('webgl')": "webgl: ostinato-model-webgpu-wasm has only webgpu and wasm",
-    "open('wasm', {}, new URL('model.onnx', modelUrl))": "is reduced",
+    "open('wasm', {}, new Uint8Array(1 << 20))": "is reduced",
     "open('wasm', {}, Uint8Array.of(8, 10))": "use ostinato-full.mjs",
     "open('wasm', {}, new URL('absent.json', modelUrl))": "absent.json: the server answered 404",
     "open('wasm', {}, new Blob(['{\"format\": 99}']))": "in format 99",

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from ostinato._web.format import Json
 from ostinato._web.parts import short_hash
 
 PLAYER = Path(__file__).with_name("player")
@@ -16,6 +17,16 @@ PROVIDERS = {"webgpu": ("webgpu/device.mjs", "openWebGpu"), "wasm": ("wasm/provi
 # By the kind of build, the module and the function that open its models.
 _OPENERS = {"reduced": ("reduced.mjs", "openReduced"), "full": ("full/source.mjs", "openFull")}
 _WORKER = "worker.mjs"
+_MODEL_URLS = [
+    "export const modelUrls = BUILD.models.map(({ file }) => BUILD.files[file]);",
+    "export const [modelUrl] = modelUrls;",
+]
+_MODEL_URL_TYPES = b"""
+/** What each model was compiled to, in the order that they were exported, wherever a bundler has put it. */
+export declare const modelUrls: readonly URL[];
+/** The first of them: model.json. */
+export declare const modelUrl: URL;
+"""
 
 
 def modules(kind: str, providers: Sequence[str]) -> tuple[str, dict[str, bytes]]:
@@ -25,8 +36,8 @@ def modules(kind: str, providers: Sequence[str]) -> tuple[str, dict[str, bytes]]
     return FOLDER_PREFIX + short_hash(b"".join(name.encode() + text for name, text in found.items())), found
 
 
-def entry(name: str, kind: str, providers: Sequence[str], files: Iterable[str], compiler: object) -> bytes:
-    """`kind` is "reduced" or "full", and `files` are those that the player fetches."""
+def entry(name: str, kind: str, providers: Sequence[str], files: Iterable[str], own: Json) -> bytes:
+    """`kind` is "reduced" or "full", `files` are those that the player fetches, and `own` are more of its fields."""
     folder, held = modules(kind, providers)
     source, opener = _OPENERS[kind]
     names = {"build.mjs": "BUILD", "env.mjs": "env", "session.mjs": "InferenceSession", "tensor.mjs": "Tensor"}
@@ -34,7 +45,7 @@ def entry(name: str, kind: str, providers: Sequence[str], files: Iterable[str], 
     urls = {json.dumps(file): f"new URL({json.dumps(f'./{file}')}, import.meta.url)" for file in files}
     build = {
         "name": json.dumps(name),
-        "compiler": json.dumps(compiler),
+        **{field: json.dumps(value) for field, value in own.items()},
         "providers": _object({provider: PROVIDERS[provider][1] for provider in providers}, "  "),
         "openModel": opener,
         "files": _object(urls, "  "),
@@ -45,14 +56,13 @@ def entry(name: str, kind: str, providers: Sequence[str], files: Iterable[str], 
         *(f'import "./{folder}/{module}";' for module in held if module not in names and not module.endswith(_WORKER)),
         f"\nObject.assign(BUILD, {_object(build)});\n",
         *(f"export{form} {{ env, InferenceSession, Tensor }};" for form in ("", " default")),
-        *['export const modelUrl = BUILD.files["model.json"];'] * (kind == "reduced"),
+        *_MODEL_URLS * (kind == "reduced"),
     ]
     return "".join(f"{line}\n" for line in lines).encode()
 
 
 def declarations(kind: str) -> bytes:
-    own = b"\n/** This build's model.json, wherever a bundler has put it. */\nexport declare const modelUrl: URL;\n"
-    return (PLAYER / "ostinato.d.mts").read_bytes() + own * (kind == "reduced")
+    return (PLAYER / "ostinato.d.mts").read_bytes() + _MODEL_URL_TYPES * (kind == "reduced")
 
 
 def _object(fields: Mapping[str, str], indent: str = "") -> str:

@@ -25,5 +25,5 @@ def export_full(site: Site) -> Json:
         "pyodide": pyodide.PYODIDE,
         "numpy": pyodide.NUMPY,
     }
-    compiler = {"fingerprint": pyodide.fingerprint(), "files": handed}
-    return site.publish("ostinato-full", "full", holds, list(site.sizes), compiler)
+    compiler = {"fingerprint": pyodide.fingerprint(), "files": handed, "libraries": pyodide.LIBRARIES}
+    return site.publish("ostinato-full", "full", holds, list(site.sizes), {"compiler": compiler})

@@ -45,7 +45,8 @@ def write_weights(weights: Mapping[str, Array], write: Write) -> list[Json]:
     flat = {key: np.ravel(weight).view(np.uint8) for key, weight in weights.items()}
     files = []
     for stretches in _cut(flat):
-        data = b"".join(flat[key][start : start + size].tobytes().ljust(size, b"\0") for key, start, size in stretches)
+        pieces = ((flat[key][start : start + size], size) for key, start, size in stretches)
+        data = b"".join(part for piece, size in pieces for part in (piece.data, bytes(size - len(piece))))
         # A key is a hash of its weight.
         name = f"weights-{short_hash(to_bytes(stretches))}.bin"
         files.append({**write_file(name, data, write), "stretches": stretches})
@@ -94,5 +95,10 @@ def write_file(name: str, data: bytes, write: Write) -> Json:
     return {"name": name, "bytes": len(data), "checksum": checksum(data)}
 
 
+def digest(data: bytes | memoryview) -> str:
+    """What a reduced build knows an .onnx file by."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
 def short_hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return digest(data)[:16]

@@ -1,4 +1,4 @@
-// Runs in Node, in a folder that pyodide.py has filled. Writes the bytecode of each module that the compiler imports.
+// Runs in Node, in a folder that pyodide.py has filled. Writes each module that the compiler imports, as bytecode.
 
 const [fs, { pathToFileURL }] = await Promise.all(["fs", "url"].map((name) => import(`node:${name}`)));
 const { loadPyodide } = await import(pathToFileURL("pyodide.mjs").href);
@@ -6,13 +6,12 @@ const { loadPyodide } = await import(pathToFileURL("pyodide.mjs").href);
 const pyodide = await loadPyodide();
 pyodide.unpackArchive(new Uint8Array(fs.readFileSync("packages.zip")), "zip", { extractDir: "/packages" });
 pyodide.runPython(`
-import marshal, sys, zipfile
+import importlib, marshal, sys, zipfile
 from importlib.util import MAGIC_NUMBER
 
 sys.path.append("/packages")
-import ostinato._codegen.wasm.build, ostinato._codegen.wgsl, ostinato._web.service
-# NumPy and zipfile import these at their first use.
-import encodings.cp437, numpy.ma, numpy.rec, numpy.strings, shutil
+for name in open("/packages/modules.txt").read().split():
+    importlib.import_module(name)
 
 with zipfile.ZipFile("/bytecode.zip", "w") as archive:
     for module in {getattr(module, "__file__", None): module for module in sys.modules.values()}.values():

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -25,25 +26,43 @@ _WHEEL_TAGS = "--python-version", "3.14", "--platform", "pyemscripten_2026_0_was
 
 RUNTIME = "pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm"
 STANDARD_LIBRARY, PACKAGES, LOCK = "python_stdlib.zip", "packages.zip", "pyodide-lock.json"
+SNAPSHOT = "snapshot.deflate"
+# The path at which Python finds each of NumPy's shared libraries, and the file that it is served as.
+LIBRARIES = [
+    (f"/packages/numpy/{name}.cpython-314-wasm32-emscripten.so", f"numpy-{name.rpartition('/_')[2]}.wasm")
+    for name in ("_core/_multiarray_umath", "linalg/_umath_linalg")
+]
+# The snapshot has these imported. NumPy and zipimport would import the last four at their first use.
+_MODULES = (
+    *("ostinato._web.service", "ostinato._codegen.wasm.build", "ostinato._codegen.wgsl", "ostinato._onnx.reader"),
+    *("numpy.ma", "numpy.rec", "numpy.strings", "encodings.cp437"),
+)
 
 _PACKAGE = Path(__file__).parents[1]
+# A snapshot depends on these, besides the Python source.
+_SCRIPTS = "precompile.mjs", "snapshot.mjs", "player/full/linking.mjs"
 _OURS = re.compile(
     r"_[a-z]+\.py|_(compiler|ir|onnx|plan|storage|symbolic)/.*|_codegen/(?!llvm/|triton/).*"
     r"|_runtime/(__init__\.py|host/.*|compiled/progress\.py)"
     r"|_web/(__init__|format|parts|service)\.py"
 )
 _UNUSED_IN_NUMPY = re.compile(
-    r"numpy/(f2py|fft|polynomial|random|testing|_pyinstaller|_core/include|_core/lib)/|/tests/|_tests\.|\.pyi$|/$"
+    r"numpy/(f2py|fft|polynomial|random|testing|_pyinstaller|_core/include|_core/lib)/|/tests/|_tests\.|\.(pyi|pxd)$|/$"
+)
+_UNUSED_IN_LIBRARY = re.compile(
+    r"(_pyrepl|dbm|email|html|http|multiprocessing|pydoc_data|sqlite3|unittest|wsgiref|xml|xmlrpc)/"
+    r"|(_pydecimal|argparse|doctest|imaplib|mailbox|optparse|pdb|pickletools|pydoc|smtplib|tarfile)\.py"
 )
 _Files = dict[str, bytes]
 
 
 def fingerprint() -> str:
-    return key_of(PYODIDE, NUMPY, toolchain("wasm"))
+    scripts = [(_PACKAGE / "_web" / name).read_text("utf-8") for name in _SCRIPTS]
+    return key_of(PYODIDE, NUMPY, toolchain("wasm"), scripts)
 
 
 def python_files(cache: Cache) -> _Files:
-    """Those of `RUNTIME`, the standard library, the packages, and a lock file that lists nothing."""
+    """Those of `RUNTIME`, the standard library, the packages, the snapshot and a lock file that lists nothing."""
     fetched = _remembered(cache, key_of("pyodide", PYODIDE, NUMPY), _fetch)
     packed = _remembered(cache, key_of("pyodide packages", fingerprint()), lambda: _pack(fetched))
     lock = {"info": json.loads(fetched[LOCK])["info"], "packages": {}}
@@ -77,24 +96,42 @@ def _fetch() -> _Files:
 
 
 def _pack(fetched: Mapping[str, bytes]) -> _Files:
-    """Compiling source is most of a start, and only Pyodide can write its own bytecode. So it runs once, in Node."""
-    report(stage := "Precompiling Python", 0, 1)
+    """Starting Python and importing the compiler would take seconds of each visit, so they are done once, in Node.
+
+    The snapshot is taken from bytecode, since compiling source would leave it full of garbage to download.
+    """
+    report(stage := "Precompiling Python", 0, 2)
     library = _unzipped(fetched[STANDARD_LIBRARY])
     numpy = {name: data for name, data in _unzipped(fetched["numpy.whl"]).items() if not _UNUSED_IN_NUMPY.search(name)}
-    packages = numpy | dict(_compiler_source())
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, data in {**fetched, PACKAGES: _zipped(packages, zipfile.ZIP_STORED)}.items():
-            (folder / file).write_bytes(data)
-        _run("precompile Python", ["node", str(Path(__file__).with_name("precompile.mjs"))], folder)
-        bytecode = _unzipped((folder / "bytecode.zip").read_bytes())
+    packages = {**numpy, **dict(_compiler_source()), "modules.txt": "\n".join(_MODULES).encode()}
+    libraries = {file: numpy[path.removeprefix("/packages/")] for path, file in LIBRARIES}
+    bytecode = _unzipped(_in_node("precompile.mjs", {**fetched, PACKAGES: _zipped(packages)}, "bytecode.zip"))
 
     def compiled(files: _Files) -> bytes:
         pairs = ((f"{name}c", bytecode[name]) if name in bytecode else (name, data) for name, data in files.items())
-        return _zipped(dict(pairs), zipfile.ZIP_DEFLATED)
+        return _zipped(dict(pairs))
 
-    report(stage, 1, 1)
-    return {STANDARD_LIBRARY: compiled(library), PACKAGES: compiled(packages)}
+    def not_imported(files: _Files) -> bytes:
+        rest = {name: data for name, data in files.items() if name not in bytecode and not name.endswith(".so")}
+        return _zipped(rest, zipfile.ZIP_DEFLATED)
+
+    report(stage, 1, 2)
+    given = {**fetched, **libraries, STANDARD_LIBRARY: compiled(library), PACKAGES: compiled(packages)}
+    memory = _in_node("snapshot.mjs", {**given, "libraries.json": json.dumps(LIBRARIES).encode()}, "memory")
+    report(stage, 2, 2)
+    library = {name: data for name, data in library.items() if not _UNUSED_IN_LIBRARY.match(name)}
+    archives = {STANDARD_LIBRARY: not_imported(library), PACKAGES: not_imported(packages)}
+    return {**archives, **libraries, SNAPSHOT: zlib.compress(memory)}
+
+
+def _in_node(script: str, files: Mapping[str, bytes], result: str) -> bytes:
+    """Runs a script in a folder with these files, and returns one that it writes."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        _run("precompile Python", ["node", str(Path(__file__).with_name(script))], folder)
+        return (folder / result).read_bytes()
 
 
 def _compiler_source() -> Iterator[tuple[str, bytes]]:
@@ -119,7 +156,7 @@ def _unzipped(data: bytes) -> _Files:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def _zipped(files: Mapping[str, bytes], method: int) -> bytes:
+def _zipped(files: Mapping[str, bytes], method: int = zipfile.ZIP_STORED) -> bytes:
     """Without dates, so that equal files give equal archives."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, data in files.items():

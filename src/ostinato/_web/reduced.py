@@ -1,10 +1,11 @@
-"""The reduced build: the player, and one model that is compiled here."""
+"""The reduced build: the player, and models that are compiled here."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from ostinato._storage.source import ModelFiles
 from ostinato._symbolic.term import postorder
 from ostinato._types import TensorType
 from ostinato._web.format import Json, host_nodes, signature_json, to_bytes, web_target
-from ostinato._web.parts import part_json, write_kernels, write_weights
+from ostinato._web.parts import digest, part_json, write_kernels, write_weights
 from ostinato._web.site import Site, operator_name
 
 # Each provider's kernels, by the features that they need, best first.
@@ -32,41 +33,77 @@ _KERNELS: dict[str, list[list[str]]] = {"webgpu": [[]], "wasm": [["relaxed"], []
 _NODES_NAMED = 8
 
 
-def export_reduced(path: Path, site: Site, providers: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Json:
-    """`feeds` are examples, for a model that one Plan does not cover. It returns the manifest."""
+@dataclass(frozen=True)
+class Source:
+    """A model to export. `feeds` are examples, for one that a single Plan does not cover."""
+
+    name: str
+    model: Path | bytes
+    providers: Sequence[str]
+    feeds: Sequence[Mapping[str, Any]] = ()
+
+
+def export_reduced(sources: Sequence[Source], site: Site) -> Json:
+    """It returns the manifest. The build is named after the first model."""
     cache = Cache.of_user()
-    files = ModelFiles(path, {}, cache, None)
+    known: list[Json] = []
+    models: list[Json] = []
+    for source in sources:
+        files = ModelFiles(source.model, {}, cache, None)
+        identity = _identity(files)
+        if all(identity != {key: other[key] for key in identity} for other in known):
+            file = f"model-{len(known) + 1}.json" if known else "model.json"
+            known.append({"file": file, **identity})
+            models.append({"name": source.name, "file": file, **_export_model(source, files, file, site, cache)})
+    holds: Json = {
+        "models": [{key: each[key] for key in ("name", "file", "providers")} for each in models],
+        "providers": [name for name in _KERNELS if any(name in each["providers"] for each in models)],
+        "declined": {name: reason for each in models for name, reason in each["declined"].items()},
+        **{key: sorted(set().union(*(each[key] for each in models))) for key in ("operators", "types")},
+    }
+    name = "-".join(["ostinato", *re.findall("[a-z0-9]+", Path(sources[0].name).stem.lower()), *holds["providers"]])
+    return site.publish(name, "reduced", holds, list(site.sizes), {"models": known})
+
+
+def _identity(files: ModelFiles) -> Json:
+    """What the player recognises the .onnx file by."""
+    files.read()
+    external = [[path.removeprefix("./"), digest(file.data)] for path, file in files.folder.files.items()]
+    return {"bytes": len(files.data), "digest": digest(files.data), "external": external}
+
+
+def _export_model(source: Source, files: ModelFiles, file: str, site: Site, cache: Cache) -> Json:
+    """Writes a model's files, and returns what they hold."""
     model = files.read()
-    examples = examples_needed(files, feeds, cache) if feeds else []
+    examples = examples_needed(files, source.feeds, cache) if source.feeds else []
     compiled_models, declined = {}, {}
-    for provider in providers:
+    for provider in source.providers:
         try:
             compiled_models[provider] = _compiled(files, web_target(provider), examples, cache)
         except Unsupported as error:
-            if provider == "wasm" or "wasm" not in providers:
+            if provider == "wasm" or "wasm" not in source.providers:
                 raise
             declined[provider] = str(error)
     plans = [plan for compiled_model in compiled_models.values() for plan in compiled_model.plans]
-    _require_runnable(plans, files.name)
-    signature = signature_json(next(iter(compiled_models.values())).signature)
+    _require_runnable(plans, files.name if files.file else source.name)
     document = {
         "format": FORMAT_VERSION,
-        "signature": signature,
+        "signature": signature_json(next(iter(compiled_models.values())).signature),
         "providers": _parts(compiled_models, site),
         "declined": declined,
     }
-    site.write("model.json", to_bytes(document))
+    site.write(file, to_bytes(document))
     files.finish_reading()
-    holds = {"providers": list(compiled_models), "declined": declined}
-    holds |= {"operators": _operators(model), "types": sorted({dtype.name for dtype in _types(model, plans)})}
-    name = "-".join(["ostinato", *re.findall("[a-z0-9]+", path.stem.lower()), *compiled_models])
-    return site.publish(name, "reduced", holds, list(site.sizes))
+    types = {dtype.name for dtype in _types(model, plans)}
+    return {"providers": list(compiled_models), "declined": declined, "operators": _operators(model), "types": types}
 
 
 def _compiled(files: ModelFiles, target: Target, examples: Sequence[Example], cache: Cache) -> CompiledModel:
     compiled_model = open_for_target(files, target, cache).fresh_copy()
     for example in examples:
         compiled_model.compile(example, "")
+    # A probe only serves a compile that is to come.
+    compiled_model.bundle.plans[:] = [plan for plan in compiled_model.plans if plan.complete]
     return compiled_model
 
 
@@ -79,7 +116,7 @@ def _require_runnable(plans: Sequence[Plan], name: str) -> None:
             f"{name} has nodes that run in Python, which a reduced build lacks: {', '.join(nodes[:_NODES_NAMED])}"
             f"{more}. Use the full build (--full), which loads the .onnx file."
         )
-    if not any(plan.complete for plan in plans):
+    if not plans:
         raise InvalidArgument(
             f"{name} does not declare enough of its inputs to be compiled without an example. "
             "Give one (--shape or --inputs), or use the full build (--full)."

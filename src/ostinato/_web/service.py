@@ -40,7 +40,7 @@ def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings
 
     def external_data(location: str) -> memoryview:
         for path, data in external:
-            if path.removeprefix("./") == location.removeprefix("./"):
+            if path == location.removeprefix("./"):
                 return data
         raise NoSuchFile(f"the external data file {location!r} was not given. List it in the option externalData.")
 

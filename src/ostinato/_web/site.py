@@ -36,17 +36,20 @@ class Site:
             raise Fail(f"cannot write {self._folder / name}: {error.strerror}.") from None
         self.sizes[name] = len(data)
 
-    def publish(self, name: str, kind: str, holds: Json, assets: Sequence[str], compiler: Json | None = None) -> Json:
-        """Adds the player, which fetches `assets`, and moves all into place. `holds` goes into the manifest."""
+    def publish(self, name: str, kind: str, holds: Json, assets: Sequence[str], own: Json) -> Json:
+        """Adds the player, which fetches `assets`, and moves all into place.
+
+        `holds` goes into the manifest, and `own` has the fields of the player's BUILD that only this kind has.
+        """
         stem = ENTRIES[kind]
         folder, held = modules(kind, holds["providers"])
         for module, text in held.items():
             self.write(f"{folder}/{module}", text)
-        self.write(f"{stem}.mjs", entry(name, kind, holds["providers"], assets, compiler))
+        self.write(f"{stem}.mjs", entry(name, kind, holds["providers"], assets, own))
         self.write(f"{stem}.d.mts", declarations(kind))
         exports = {".": {"types": f"./{stem}.d.mts", "default": f"./{stem}.mjs"}, "./*": "./*"}
         package = {"name": name, "version": "0.0.0", "private": True, "type": "module", "exports": exports}
-        if compiler:
+        if kind == "full":
             # Pyodide names this package, and never loads it. Vite's server would fail to find it.
             package["browser"] = {"ws": False}
         self.write("package.json", _indented(package))

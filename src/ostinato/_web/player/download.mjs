@@ -1,15 +1,16 @@
 // Gets files, and names the one that fails.
 
-import { viewBytes } from "./dtypes.mjs";
-import { invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
+import { messageOf, OstinatoError } from "./errors.mjs";
 import { nodeModule } from "./node.mjs";
+import { nextTask } from "./pacer.mjs";
 
 /** @import { StoredFile } from "./format.mjs" */
 /** @import { Bytes } from "./internal.mjs" */
-/** @import { ModelSource } from "./ostinato.mjs" */
 
 // Small enough to stay in the processor's cache while it is checked and copied.
 const BLOCK_BYTES = 256 << 10;
+// A file that has arrived already is passed on in slices, between which the page has its turn.
+const SLICE_BYTES = 4 << 20;
 const GOLDEN = 0x9e3779b1;
 
 /** In Node, text that is not a URL is a path. @param {string | URL} address @returns {Promise<URL>} */
@@ -31,22 +32,6 @@ export async function request(url, signal) {
   } catch (error) {
     throw new OstinatoError("NoSuchFile", `cannot download ${url}: ${messageOf(error)}.`);
   }
-}
-
-/** @param {ModelSource} source @returns {Promise<{response: Response, url?: URL, name: string}>} */
-export async function openSource(source) {
-  if (typeof source === "string" || source instanceof URL) {
-    const url = await resolveAddress(source);
-    return { response: await request(url), url, name: url.protocol === "data:" ? "the model" : String(url) };
-  }
-  const isBuffer = /ArrayBuffer$/.test(Object(source)[Symbol.toStringTag]);
-  if (!(isBuffer || ArrayBuffer.isView(source) || source instanceof Blob)) {
-    throw invalidArgument("a model, or its external data, is given as a URL, as bytes or as a Blob.");
-  }
-  const bytes = isBuffer ? new Uint8Array(/** @type {ArrayBuffer} */ (source)) : source;
-  // A Response takes no shared memory.
-  const body = ArrayBuffer.isView(bytes) ? viewBytes(bytes).slice() : /** @type {Blob} */ (bytes);
-  return { response: new Response(body), name: "the model given as bytes" };
 }
 
 /** @param {Response} response @param {string} name @returns {AsyncGenerator<Bytes>} */
@@ -85,6 +70,7 @@ export async function stream(response, file, take) {
       sum += checksum(new Int32Array(block.fill(0, filled).buffer), offset / 4);
       take(block.subarray(0, filled), offset);
       [offset, filled] = [offset + filled, 0];
+      if (offset % SLICE_BYTES === 0) await nextTask();
     }
   }
   if (offset < file.bytes) throw damaged(`it has ${offset + filled} bytes of ${file.bytes}`);

@@ -70,12 +70,16 @@ export interface Example {
 export interface Source {
   /** By provider, the reasons that are known before its device is opened. */
   declined?: Record<string, string>;
+  /** Those that it has Plans for, if it cannot compile for any. */
+  providers?: string[];
   /** It has all the Plans that it will ever have. */
   isExported?: boolean;
   fill(compiled: CompiledModel): Promise<void>;
   extend(compiled: CompiledModel, example: Example, reason: string): Promise<void>;
   /** Remembers that a compiled model's provider cannot compute the model, so that a later visit need not find out. */
   decline?(compiled: CompiledModel, reason: string): Promise<void>;
+  /** Waits for what it is still writing to the cache. */
+  flush?(): Promise<void>;
   call(call: HostCall, values: Value[]): Promise<Value[]>;
 }
 

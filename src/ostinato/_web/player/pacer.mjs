@@ -34,7 +34,7 @@ export class Pacer {
 }
 
 /** A timer would take up to a second in a background tab. */
-async function nextTask() {
+export async function nextTask() {
   const { port1, port2 } = new MessageChannel();
   await new Promise((resolve) => {
     port1.onmessage = resolve;

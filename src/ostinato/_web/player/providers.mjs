@@ -38,6 +38,8 @@ async function openOn(source, name, isAskedFor) {
   if (!Object.hasOwn(BUILD.providers, name)) {
     throw new OstinatoError("Unavailable", `${BUILD.name} has only ${Object.keys(BUILD.providers).join(" and ")}.`);
   }
+  if (source.providers?.includes(name) === false)
+    throw new OstinatoError("Unavailable", "the model was exported without it.");
   const compiled = new CompiledModel(await BUILD.providers[name](isAskedFor), source);
   try {
     await source.fill(compiled);

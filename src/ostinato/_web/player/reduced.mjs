@@ -1,54 +1,77 @@
-// A model that was compiled when it was exported.
+// A model that was compiled when it was exported: its model.json, or the .onnx file that this stands for.
 
 import { BUILD } from "./build.mjs";
-import { chunksOf, openSource, request } from "./download.mjs";
+import { request } from "./download.mjs";
 import { invalidArgument, messageOf, OstinatoError } from "./errors.mjs";
 import { fromFormat1 } from "./migration.mjs";
+import { digestOf, isExported, readModelFiles } from "./model-files.mjs";
 
 /** @import { Model } from "./format.mjs" */
 /** @import { Options, Source } from "./internal.mjs" */
+/** @import { ModelFile } from "./model-files.mjs" */
 /** @import { ModelSource } from "./ostinato.mjs" */
 
 const NEWEST_FORMAT = 2;
-const OPENING_BRACE = 0x7b;
 
-/** @param {ModelSource} model @param {Options} options */
+/** @param {ModelSource} model @param {Options} options @returns {Promise<Source>} */
 export async function openReduced(model, options) {
-  const { response, url, name } = await openSource(model);
-  const chunks = [];
-  for await (const chunk of chunksOf(response, name)) {
-    if (!chunks.length && !isExported(chunk)) {
-      const found = chunk[0] === "<".charCodeAt(0) ? "an HTML page, not a model.json" : "not a model.json";
-      throw invalidArgument(
-        `${name} is ${found}. This build, ${BUILD.name}, is reduced: it runs only the model.json that was exported ` +
-          "with it. To load any .onnx file, use ostinato-full.mjs, which `ostinato export-web --full` writes.",
-      );
-    }
-    chunks.push(chunk);
+  const largest = Math.max(...(BUILD.models ?? []).map(({ bytes }) => bytes));
+  let isOnnx = false;
+  const [main, ...external] = await readModelFiles(model, options, (chunk, offset, name) => {
+    if (!offset && chunk[0] === "<".charCodeAt(0)) throw refusal(`${name} is an HTML page, not a model`);
+    if (!offset) isOnnx = !isExported(chunk);
+    if (isOnnx && offset + chunk.length > largest) throw refusal(`${name} is not one of this build's models`);
+  });
+  if (isExported(main.bytes)) return exportedSource(main, options);
+  const url = BUILD.files[await identify(main, external)];
+  const bytes = new Uint8Array(await (await request(url)).arrayBuffer());
+  return exportedSource({ bytes, name: String(url), url }, options);
+}
+
+/**
+ * The file that an .onnx file was compiled to. Its external data is needed only to tell two models apart.
+ * @param {ModelFile} main @param {ModelFile[]} external
+ */
+async function identify(main, external) {
+  if (!globalThis.crypto?.subtle) {
+    throw invalidArgument(
+      `${main.name} cannot be recognised by its digest, which needs https or localhost. Load model.json in its place.`,
+    );
   }
-  return exportedSource(await new Blob(chunks).text(), name, url, options);
+  const [digest, ...digests] = await Promise.all([main, ...external].map(({ bytes }) => digestOf(bytes)));
+  const given = new Map(external.map(({ path }, place) => [path, digests[place]]));
+  const alike = (BUILD.models ?? []).filter((model) => model.digest === digest);
+  const found = alike.filter((model) => model.external.every(([path, own]) => own === (given.get(path) ?? own)));
+  if (!alike.length) throw refusal(`${main.name} is not one of this build's models`);
+  if (!found.length) throw refusal(`${main.name} has other external data than this build was made from`);
+  if (found.length === 1) return found[0].file;
+  throw invalidArgument(`${main.name} fits ${found.length} of this build's models. Give its externalData too.`);
 }
 
-/** No ONNX model starts as JSON does. @param {Uint8Array} start */
-export function isExported(start) {
-  return start[0] === OPENING_BRACE;
+/** @param {string} problem */
+function refusal(problem) {
+  return invalidArgument(
+    `${problem}. This build, ${BUILD.name}, is reduced: it runs only the models that it was exported from. Export it ` +
+      "again with this one, and with --transformers-js for those inside that library. To load any .onnx file, use " +
+      "ostinato-full.mjs, which `ostinato export-web --full` writes.",
+  );
 }
 
-/** @param {string} text @param {string} name @param {URL | undefined} url @param {Options} options @returns {Source} */
-export function exportedSource(text, name, url, options) {
-  const model = parseModel(text, name);
+/** @param {Omit<ModelFile, "path">} file @param {Options} options @returns {Source} */
+export function exportedSource({ bytes, name, url }, options) {
+  const model = parseModel(new TextDecoder().decode(bytes), name);
   // A bundler moves a build's files apart, and then only the build knows where they are.
-  const isOwn = !url || url.href === BUILD.files["model.json"]?.href;
+  const isOwn = !url || Object.values(BUILD.files).some(({ href }) => href === url.href);
   const locate = (/** @type {string} */ file) => {
     if (!url && !BUILD.files[file]) throw invalidArgument(`${name} is not this build's. Pass its URL instead.`);
     return (isOwn && BUILD.files[file]) || new URL(file, url);
   };
   return {
     declined: model.declined,
+    providers: Object.keys(model.providers),
     isExported: true,
     async fill(compiled) {
       const { provider } = compiled.device;
-      if (!model.providers[provider]) throw new OstinatoError("Unavailable", `${name} was exported without it.`);
       compiled.signature = model.signature;
       await compiled.add(
         model.providers[provider],

@@ -109,6 +109,7 @@ export class InferenceSession {
 
   release() {
     return this.#mutex.runExclusive(async () => {
+      await this.#runtime?.compiled.source.flush?.();
       this.#runtime?.release();
       this.#runtime = null;
     });

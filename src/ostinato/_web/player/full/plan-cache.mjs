@@ -2,6 +2,7 @@
 
 import { BUILD } from "../build.mjs";
 import { OstinatoError } from "../errors.mjs";
+import { digestOf } from "../model-files.mjs";
 
 /** @import { Part, Signature } from "../format.mjs" */
 /** @import { Bytes } from "../internal.mjs" */
@@ -22,10 +23,13 @@ export function hasCache() {
   }
 }
 
-/** @param {Bytes} bytes */
-export async function digestOf(bytes) {
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes), 0, 16);
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+/** Whether this compiler has stored nothing, as on a first visit. */
+export async function isCacheEmpty() {
+  return !(await caches.keys().catch(() => [])).some((name) => name.startsWith(ownPrefix()));
+}
+
+function ownPrefix() {
+  return `${CACHE_PREFIX}${BUILD.compiler?.fingerprint}-`;
 }
 
 export class PlanCache {
@@ -33,8 +37,7 @@ export class PlanCache {
 
   /** @param {unknown} identity All that the Plans depend on, besides the compiler. */
   static async of(identity) {
-    const text = JSON.stringify([BUILD.compiler?.fingerprint, identity]);
-    return new PlanCache(CACHE_PREFIX + (await digestOf(new TextEncoder().encode(text))));
+    return new PlanCache(ownPrefix() + (await digestOf(new TextEncoder().encode(JSON.stringify(identity)))));
   }
 
   /** @param {string} name */

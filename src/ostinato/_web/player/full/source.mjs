@@ -1,82 +1,65 @@
 // An .onnx file, which is compiled in the browser unless its Plans are in the cache.
 
-import { chunksOf, openSource } from "../download.mjs";
 import { Declined, isNamed } from "../errors.mjs";
+import { digestOf, isExported, readModelFiles } from "../model-files.mjs";
+import { Mutex } from "../mutex.mjs";
 import { dimensionOverrides } from "../options.mjs";
-import { exportedSource, isExported } from "../reduced.mjs";
-import { askPython } from "./compiler.mjs";
-import { digestOf, hasCache, PlanCache } from "./plan-cache.mjs";
+import { exportedSource } from "../reduced.mjs";
+import { askPython, prestartPython } from "./compiler.mjs";
+import { hasCache, isCacheEmpty, PlanCache } from "./plan-cache.mjs";
 
 /** @import { HostCall } from "../format.mjs" */
-/** @import { Example, Options, Source, Value } from "../internal.mjs" */
+/** @import { Bytes, Example, Options, Source, Value } from "../internal.mjs" */
 /** @import { CompiledModel } from "../compiled-model.mjs" */
+/** @import { ModelFile } from "../model-files.mjs" */
 /** @import { ModelSource } from "../ostinato.mjs" */
-
-/** A later run may need it compiled again. As a Blob, it can wait on disk. @typedef {{blob: Blob, name: string, url?: URL}} Kept */
+/** @import { Index } from "./plan-cache.mjs" */
 
 /** @param {ModelSource} model @param {Options} options @returns {Promise<Source>} */
 export async function openFull(model, options) {
-  const external = (options.externalData ?? []).map((each) =>
-    typeof each === "string" ? { path: each, data: each } : each,
-  );
-  const [main, ...others] = await gather([model, ...external.map(({ data }) => data)], options.onProgress);
-  if (isExported(await contentsOf(main.blob.slice(0, 1)))) {
-    return exportedSource(await main.blob.text(), main.name, main.url, options);
-  }
-  return new CompiledSource(
-    main,
-    others.map(({ blob }, place) => [external[place].path, blob]),
-    options,
-  );
-}
-
-/** @param {ModelSource[]} sources @param {Options["onProgress"]} onProgress @returns {Promise<Kept[]>} */
-async function gather(sources, onProgress) {
-  const opened = await Promise.all(sources.map(openSource));
-  // A compressed response states its length before it is unpacked.
-  const lengths = opened.map(({ response: { headers } }) => {
-    return headers.has("Content-Encoding") ? 0 : Number(headers.get("Content-Length"));
+  const mustCompile = !usesCache(options) || isCacheEmpty();
+  const files = await readModelFiles(model, options, (chunk, offset) => {
+    if (offset || isExported(chunk)) return;
+    Promise.resolve(mustCompile).then((must) => must && prestartPython(options.onProgress));
   });
-  const total = lengths.every(Boolean) ? lengths.reduce((sum, length) => sum + length) : 0;
-  let loaded = 0;
-  return Promise.all(
-    opened.map(async ({ response, name, url }) => {
-      const chunks = [];
-      for await (const chunk of chunksOf(response, name)) {
-        chunks.push(chunk);
-        loaded += chunk.length;
-        onProgress?.({ stage: "model", loaded, total });
-      }
-      return { blob: new Blob(chunks), name, url };
-    }),
-  );
+  if (isExported(files[0].bytes)) return exportedSource(files[0], options);
+  return new CompiledSource(files, options, await mustCompile);
 }
 
-/** @param {Blob} blob */
-async function contentsOf(blob) {
-  return new Uint8Array(await blob.arrayBuffer());
+/** @param {Options} options */
+function usesCache(options) {
+  return options.enablePlanCache !== false && hasCache();
 }
 
 /** @implements {Source} */
 class CompiledSource {
-  #model;
-  #external;
+  #name;
+  #paths;
+  /** The model and its external data, for the first compile. @type {Bytes[] | null} */
+  #contents;
+  /** The same, for any later one. A Blob can wait on disk. */
+  #blobs;
+  #digests;
   #options;
   #dimensions;
-  /** @type {Promise<string[]> | undefined} */
-  #digests;
+  #mustCompile;
+  #storing = new Mutex();
 
-  /** @param {Kept} model @param {[string, Blob][]} external @param {Options} options */
-  constructor(model, external, options) {
-    this.#model = model;
-    this.#external = external;
+  /** @param {ModelFile[]} files @param {Options} options @param {boolean} mustCompile */
+  constructor(files, options, mustCompile) {
+    this.#name = files[0].name;
+    this.#paths = files.slice(1).map(({ path }) => path);
+    this.#contents = files.map(({ bytes }) => bytes);
+    this.#blobs = this.#contents.map((bytes) => new Blob([bytes]));
+    this.#digests = usesCache(options) ? Promise.all(this.#contents.map(digestOf)) : null;
     this.#options = options;
     this.#dimensions = [...dimensionOverrides(options)].sort();
+    this.#mustCompile = mustCompile;
   }
 
   /** @param {CompiledModel} compiled */
   async fill(compiled) {
-    const planCache = await this.#planCache(compiled);
+    const planCache = this.#mustCompile ? null : await this.#planCache(compiled);
     const index = await planCache?.index();
     if (planCache && index) {
       if ("declined" in index) throw new Declined(index.declined);
@@ -90,6 +73,7 @@ class CompiledSource {
       }
     }
     if (!compiled.interpreters.length) await this.extend(compiled, null);
+    this.#contents = null;
   }
 
   /** @param {CompiledModel} compiled @param {Example | null} example */
@@ -105,12 +89,16 @@ class CompiledSource {
     if (!example) compiled.signature = signature;
     await compiled.add(part, async (name) => new Response(files.get(name)), this.#options.onProgress);
     compiled.compiles++;
-    await (await this.#planCache(compiled))?.store({ signature: compiled.signature, parts: compiled.parts }, files);
+    this.#store(compiled, { signature: compiled.signature, parts: [...compiled.parts] }, files);
   }
 
   /** @param {CompiledModel} compiled @param {string} reason */
   async decline(compiled, reason) {
-    await (await this.#planCache(compiled))?.store({ declined: reason }, new Map());
+    await this.#store(compiled, { declined: reason }, new Map());
+  }
+
+  flush() {
+    return this.#storing.runExclusive(async () => {});
   }
 
   /** @param {HostCall} call @param {Value[]} values */
@@ -121,28 +109,33 @@ class CompiledSource {
   /** @param {CompiledModel} compiled @param {Example | null} example */
   async #compile(compiled, example) {
     const settings = {
-      name: this.#model.name,
+      name: this.#name,
       dimensions: this.#dimensions,
       target: targetOf(compiled),
       example: example && { ...example, values: example.values.map(([name, x]) => [name, String(x)]) },
       weights: [...compiled.weights.keys()],
     };
-    const model = await contentsOf(this.#model.blob);
-    const external = await Promise.all(this.#external.map(async ([path, blob]) => [path, await contentsOf(blob)]));
-    return askPython("compile", { model, external, settings: JSON.stringify(settings) }, this.#options.onProgress);
+    const read = async (/** @type {Blob} */ blob) => new Uint8Array(await blob.arrayBuffer());
+    const contents = this.#contents ?? (await Promise.all(this.#blobs.map(read)));
+    this.#contents = null;
+    const external = this.#paths.map((path, place) => [path, contents[place + 1]]);
+    const request = { model: contents[0], external, settings: JSON.stringify(settings) };
+    return askPython(
+      "compile",
+      request,
+      this.#options.onProgress,
+      contents.map(({ buffer }) => buffer),
+    );
+  }
+
+  /** In the background, so that no run waits for the disk. @param {CompiledModel} compiled @param {Index} index @param {Map<string, Bytes>} files */
+  #store(compiled, index, files) {
+    return this.#storing.runExclusive(async () => (await this.#planCache(compiled))?.store(index, files));
   }
 
   /** @param {CompiledModel} compiled */
   async #planCache(compiled) {
-    if (this.#options.enablePlanCache === false || !hasCache()) return null;
-    const blobs = [this.#model.blob, ...this.#external.map(([, blob]) => blob)];
-    this.#digests ??= Promise.all(blobs.map((blob) => contentsOf(blob).then(digestOf)));
-    return PlanCache.of([
-      await this.#digests,
-      this.#external.map(([path]) => path),
-      this.#dimensions,
-      targetOf(compiled),
-    ]);
+    return this.#digests && PlanCache.of([await this.#digests, this.#paths, this.#dimensions, targetOf(compiled)]);
   }
 }
 

@@ -1,64 +1,62 @@
 // The full build's worker: Python, which compiles models and runs host nodes.
 
-import { messageOf } from "../errors.mjs";
+import { OstinatoError } from "../errors.mjs";
 import { nodeModule } from "../node.mjs";
+import { answerRequests } from "../workers.mjs";
+import { linkingFirst } from "./linking.mjs";
 
 /** @import { Bytes } from "../internal.mjs" */
 
-/** @typedef {{loader: string, runtime: string, files: Record<string, Bytes>}} Start The first two are URLs. */
-
+/** Pyodide's loader and runtime, and their folder. @type {{loadPyodide: any, createModule: any, indexURL: string}} */
+let scripts;
 /** @type {any} */
 let pyodide;
 
-/** @param {Start} start */
-async function startPython({ loader, runtime, files }) {
-  const scripts = [loader, runtime].map((url) => import(/* @vite-ignore */ /* webpackIgnore: true */ url));
-  const [{ loadPyodide }, { default: createPyodideModule }] = await Promise.all(scripts);
+/** @param {string[]} urls The loader's, and the runtime's. */
+async function importScripts(urls) {
+  const imports = urls.map((url) => import(/* @vite-ignore */ /* webpackIgnore: true */ url));
+  const [{ loadPyodide }, { default: createModule }] = await Promise.all(imports);
+  const folder = new URL(".", urls[0]);
+  const indexURL = globalThis.location ? folder.href : (await nodeModule("url")).fileURLToPath(folder);
+  scripts = { loadPyodide, createModule, indexURL };
+}
+
+/** @param {{files: Record<string, Bytes>, libraries: [string, string][]}} start A library is a path and a file's name. */
+async function startPython({ files, libraries }) {
   // Pyodide gets the files that were checked, wherever they came from, and can ask for no others. In Node it reads them.
   globalThis.fetch = async (url) => {
     const file = files[String(url).replace(/.*\//, "")];
     return new Response(file, { status: file ? 200 : 404, headers: { "Content-Type": "application/wasm" } });
   };
-  const folder = new URL(".", loader);
-  const indexURL = globalThis.location ? folder.href : (await nodeModule("url")).fileURLToPath(folder);
-  pyodide = await loadPyodide({ indexURL, createPyodideModule });
-  pyodide.unpackArchive(files["packages.zip"], "zip", { extractDir: "/packages" });
-  pyodide.runPython('import sys; sys.path.append("/packages"); from ostinato._web.service import answer');
-  return { result: null };
+  const memory = new Response(files["snapshot.deflate"]).body?.pipeThrough(new DecompressionStream("deflate"));
+  pyodide = await scripts.loadPyodide({
+    indexURL: scripts.indexURL,
+    createPyodideModule: linkingFirst(
+      scripts.createModule,
+      libraries.map(([path, name]) => [path, files[name]]),
+    ),
+    _loadSnapshot: new Response(memory).arrayBuffer(),
+  });
+  pyodide.FS.writeFile("/packages.zip", files["packages.zip"], { canOwn: true });
 }
 
-/** @param {string} operation @param {object} request */
-function ask(operation, request) {
+/** @param {string} operation @param {object} request @param {Transferable[]} transfer */
+function askService(operation, request, transfer) {
   const [answer, given] = [pyodide.globals.get("answer"), pyodide.toPy(request)];
   try {
     const reply = answer(operation, given);
-    const copy = reply.toJs({ create_pyproxies: false, dict_converter: Object.fromEntries });
+    const { result, error, message } = reply.toJs({ create_pyproxies: false, dict_converter: Object.fromEntries });
     reply.destroy();
-    return copy;
+    if (error) throw new OstinatoError(error, message);
+    for (const [, bytes] of result.files ?? []) transfer.push(bytes.buffer);
+    return result;
   } finally {
     given.destroy();
     answer.destroy();
   }
 }
 
-/** @param {{postMessage(message: unknown, transfer: Transferable[]): void}} port @param {any} message */
-async function respond(port, { operation, request }) {
-  try {
-    const reply = operation === "start" ? await startPython(request) : ask(operation, request);
-    const files = /** @type {[string, Bytes][]} */ (reply.result?.files ?? []);
-    port.postMessage(
-      reply,
-      files.map(([, bytes]) => bytes.buffer),
-    );
-  } catch (error) {
-    port.postMessage({ crash: messageOf(error) }, []);
-  }
-}
-
-if (globalThis.location) {
-  globalThis.onmessage = ({ data }) => respond(/** @type {any} */ (globalThis), data);
-} else {
-  nodeModule("worker_threads").then(({ parentPort }) => {
-    parentPort.on("message", (/** @type {unknown} */ message) => respond(parentPort, message));
-  });
-}
+answerRequests(({ operation, request }, transfer) => {
+  if (operation === "import") return importScripts(request);
+  return operation === "start" ? startPython(request) : askService(operation, request, transfer);
+});
