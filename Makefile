@@ -9,7 +9,7 @@ DEMO_EXTRAS := hub,webgpu$(shell command -v nvidia-smi >/dev/null && echo ,cuda)
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/similarity.py
 
-test: lint
+test: lint examples/transformers-js/node_modules/ready
 	$(TEST)/bin/pytest -n 2 --dist worksteal
 
 lint: $(TEST)/ready node_modules/ready
@@ -19,8 +19,8 @@ lint: $(TEST)/ready node_modules/ready
 	$(TEST)/bin/lint-imports
 	npm run --silent lint
 
-node_modules/ready: package-lock.json
-	npm ci --silent --ignore-scripts
+node_modules/ready examples/transformers-js/node_modules/ready: %node_modules/ready: %package-lock.json
+	cd ./$* && npm ci --silent --ignore-scripts
 	touch $@
 
 $(DEMO)/ready: WANTED = --editable '.[$(DEMO_EXTRAS)]' --group demo

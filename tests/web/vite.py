@@ -13,10 +13,14 @@ from tests.web.harness import manifest
 _VITE = Path(__file__).parents[2] / "node_modules" / "vite" / "bin" / "vite.js"
 
 
+def require_installed(path):
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{path} is not installed: run `make test`")
+
+
 def built_with_vite(browser, origin, root, folder, main):
     """The title that the application gives its page."""
-    if not _VITE.exists():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Vite is not installed: run `npm ci`")
+    require_installed(_VITE)
     project = Path(tempfile.mkdtemp(dir=root))
     shutil.copytree(folder, project / "node_modules" / manifest(folder)["name"])
     (project / "index.html").write_text('<!doctype html><script type="module" src="./main.js"></script>')
