@@ -59,6 +59,14 @@ def chromium():
         yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
+def installed(package, version, folder):
+    """The node_modules that has it, with its dependencies."""
+    prefix = folder.resolve() / f"{package.rpartition('/')[2]}-{version}"
+    if not (prefix / "node_modules" / package).exists():
+        subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", prefix, f"{package}@{version}"], check=True)
+    return prefix / "node_modules"
+
+
 def export_web(*arguments):
     command = [sys.executable, "-m", "ostinato", "export-web", *map(str, arguments)]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)

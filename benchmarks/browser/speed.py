@@ -6,7 +6,6 @@ A first result counts from the import of the runtime, in a fresh profile, with t
 import argparse
 import gzip
 import statistics
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 import onnx
 
 from benchmarks import timing
-from benchmarks.browser.page import PageSession, chromium, export_web, served
+from benchmarks.browser.page import PageSession, chromium, export_web, installed, served
 from benchmarks.cases import SEEDS, relative_error, sentences
 
 PEER, PEER_VERSION = "onnxruntime-web", "1.31.1"
@@ -81,10 +80,7 @@ def kilobytes(files):
 
 
 def make_site(site, model, arguments):
-    peer = arguments.folder.resolve() / f"{PEER}-{PEER_VERSION}"
-    if not (peer / "node_modules" / PEER).exists():
-        subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", peer, f"{PEER}@{PEER_VERSION}"], check=True)
-    (site / "peer").symlink_to(peer / "node_modules" / PEER / "dist")
+    (site / "peer").symlink_to(installed(PEER, PEER_VERSION, arguments.folder) / PEER / "dist")
     # With any external data inside it.
     onnx.save(onnx.load(model), site / "model.onnx")
     export_web(model, "-o", site / "reduced")
