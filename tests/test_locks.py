@@ -12,8 +12,8 @@ import llvmlite.binding as llvm
 import pytest
 
 import ostinato
-from ostinato._compiler import activity
 from ostinato._locks import new_llvm_lock
+from ostinato._symbolic import activity
 from tests.support import assert_close, mlp, reference, rows, session
 
 pytestmark = [

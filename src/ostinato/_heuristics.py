@@ -6,12 +6,12 @@ Nothing here changes an answer beyond rounding. What differs between devices is 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply
 from ostinato._symbolic.dim import Atom, Axis, Dim, Position, evaluate
 from ostinato._symbolic.index import loops
+from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import find, substitute
 
 # What a size is taken to be when it is not known at compile time, as far as its bounds allow.
@@ -152,13 +152,14 @@ def operation_count(terms: object) -> int:
     return sum(FUNCTION_COST if term.op in _FUNCTIONS else 1 for term in find(terms, Apply))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def typical(size: Dim) -> int:
     """A size, with the guess in the place of each unknown in it."""
     unknowns = (atom for atom in find(size, Atom) if not atom.children)
     return evaluate(substitute(size, {atom: _guess(atom) for atom in unknowns}), {})
 
 
+@memoized
 def typical_stride(offset: Dim, axis: Axis) -> float:
     """How far an offset moves at an axis's first step or, if that is not at all, on average.
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from ostinato._compiler.activity import compiling
 from ostinato._compiler.analysis.updates import updated_inputs
 from ostinato._compiler.appending import append_in_place
 from ostinato._compiler.context import Context, Observer
@@ -43,6 +42,7 @@ from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._ir.verifier import verify
 from ostinato._onnx.model import Declaration, Model
 from ostinato._plan.plan import APPENDS, Example, Plan, SharedBuffer, Target
+from ostinato._symbolic.activity import compiling
 
 GraphPass: TypeAlias = Callable[[Graph, Context], Graph]
 KernelPass: TypeAlias = Callable[[KernelGraph, Context], KernelGraph]

@@ -19,12 +19,15 @@ from ostinato._ir.operators import COMPARISONS, Op, compute
 from ostinato._lazy import cached_property
 from ostinato._symbolic import dim as dims
 from ostinato._symbolic.dim import Dim, Position, Symbolic, always, less_than, negation, never
+from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, find, transform
 
 T = TypeVar("T")
 
 # Conditions that must all hold.
 Mask = tuple[Dim, ...]
+
+_SHORTENED_WITHOUT_CONSTANTS = Op.CAST, Op.BITCAST, Op.SELECT
 
 
 class Expr(Term, Arithmetic):
@@ -98,9 +101,10 @@ class Apply(Expr):
     @classmethod
     def simplified(cls, *fields: Any) -> Expr:
         dtype, op, operands = fields
-        if all(isinstance(operand, Const) for operand in operands):
-            return Const(dtype, compute(op, dtype, *(operand.array for operand in operands)).tobytes())
-        shorter = _shortcut(dtype, op, operands)
+        kinds = set(map(type, operands))
+        if kinds == {Const}:
+            return _folded(dtype, op, operands)
+        shorter = _shortcut(dtype, op, operands) if Const in kinds or op in _SHORTENED_WITHOUT_CONSTANTS else None
         return Apply(dtype, op, operands) if shorter is None else shorter
 
     def __repr__(self) -> str:
@@ -160,8 +164,16 @@ def scalar(value: Any, dtype: DType) -> Expr:
         return value
     if isinstance(value, Symbolic):
         return Index(DType.int64, value).astype(dtype)
+    # As keys, 0.0 and -0.0 are the same.
+    return _integer(value, dtype) if type(value) is int else _number(value, dtype)
+
+
+def _number(value: Any, dtype: DType) -> Expr:
     with np.errstate(all="ignore"):
         return Const(dtype, np.asarray(value).astype(dtype.numpy).tobytes())
+
+
+_integer = memoized(_number)
 
 
 TRUE, FALSE = scalar(True, DType.bool), scalar(False, DType.bool)
@@ -169,6 +181,8 @@ TRUE, FALSE = scalar(True, DType.bool), scalar(False, DType.bool)
 
 def undecided(mask: Iterable[Dim]) -> Mask | None:
     """The conditions of a mask that are left to test, or None if it cannot hold."""
+    if not mask:
+        return ()
     kept = tuple(dict.fromkeys(condition for condition in mask if not always(condition)))
     return None if any(map(never, kept)) else kept
 
@@ -224,6 +238,11 @@ def position(value: Expr, extent: Dim, fault: str | None = None) -> Dim:
     valid = (value >= 0) & (value < extent)
     safe = where(valid, value, 0).astype(DType.int32)
     return Computed.simplified(extent, Checked.simplified(DType.int32, safe, valid, fault) if fault else safe)
+
+
+@memoized
+def _folded(dtype: DType, op: Op, operands: tuple[Const, ...]) -> Const:
+    return Const(dtype, compute(op, dtype, *(operand.array for operand in operands)).tobytes())
 
 
 def _shortcut(dtype: DType, op: Op, operands: tuple[Expr, ...]) -> Expr | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -56,8 +57,8 @@ class Value(metaclass=Interned):
     @property
     def whole_operands(self) -> list[Value]:
         """The operands that it takes as they are stored, rather than element by element."""
-        items = (item for field in self.fields for item in (field if isinstance(field, tuple) else (field,)))
-        return [item for item in items if isinstance(item, Value)]
+        items = [item for field in self.fields for item in (field if isinstance(field, tuple) else (field,))]
+        return [item for item in items if type(type(item)) is Interned and isinstance(item, Value)]
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
@@ -70,16 +71,16 @@ class Value(metaclass=Interned):
 
     @cached_property
     def is_constant(self) -> bool:
-        return not self.symbols and all(operand.is_constant for operand in self.operands)
+        return all([operand.is_constant for operand in self.operands]) and not self.symbols  # noqa: C419
 
     def with_operands(self, replacements: Mapping[Value, Value]) -> Self:
         if all(replacements[operand] is operand for operand in self.operands):
             return self
 
         def reload(term: Term) -> Term:
-            return dataclasses.replace(term, tensor=replacements[term.tensor]) if isinstance(term, Load) else term  # type: ignore[arg-type]
+            return Load(term.dtype, term.mask, replacements[term.tensor], term.index) if type(term) is Load else term  # type: ignore[arg-type]
 
-        return type(self)(*_swap_values(transform(self.fields, reload), replacements))
+        return type(self)(*_swap_values(transform(self.fields, reload, Load), replacements))
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -156,6 +157,8 @@ class Tensor(Value, Arithmetic):
     def broadcast_element(self, index: Shape, shape: Shape) -> Expr:
         if self.rank > len(shape):
             raise InvalidGraph(f"a tensor of rank {self.rank} does not broadcast to rank {len(shape)}")
+        if shape == self.shape and len(index) == len(shape):
+            return self[index]
         own = []
         for i, size, target in zip(index[::-1], self.shape[::-1], shape[::-1]):
             if size != 1 and may_differ(size, target):
@@ -163,7 +166,7 @@ class Tensor(Value, Arithmetic):
                 own.append(minimum(i, size - 1))
                 continue
             follows = size != 1 and decide_same(size, target, usually=True)
-            if not follows:
+            if not follows and size != 1:
                 require(same(size, 1), *clash(size, target))
             own.append(i if follows else 0)
         return self[own[::-1]]
@@ -208,6 +211,9 @@ class Load(Access):
         if len(index) != tensor.rank:
             raise InvalidGraph(f"a tensor of rank {tensor.rank} stands where one of rank {len(index)} is needed")
         kept: Mask | None = undecided(mask)
+        if kept == () and index == tensor.axes and 0 not in tensor.shape:
+            element = tensor.element(index)
+            return cls(dtype, kept, tensor, index) if element is None else element
         outside = any(isinstance(i, int) and isinstance(n, int) and not 0 <= i < n for i, n in zip(index, tensor.shape))
         if kept is None:
             return scalar(0, dtype)
@@ -337,10 +343,10 @@ def reduce_over(
 
 def constant(array: Array) -> Tensor:
     dtype = DType.of(array)
-    tensor = Constant(dtype, array.shape, Data(array))
-    if dtype.is_numeric and (indices := _few_indices(array.shape)):
-        return Literal(dtype, array.shape, tuple(tensor[index] for index in indices))
-    return tensor
+    if dtype.is_numeric and 0 < array.size <= _LITERAL_SIZE:
+        widened = np.ravel(widen(array, dtype))
+        return Literal(dtype, array.shape, tuple([Const(dtype.compute, each.tobytes()) for each in widened[:, None]]))
+    return Constant(dtype, array.shape, Data(array))
 
 
 def contents_of(tensor: Tensor) -> Array | None:
@@ -365,6 +371,8 @@ def sizes(dims: Iterable[Dim]) -> Tensor:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(ranked := set(map(tuple, shapes)) - {()}) == 1:
+        return ranked.pop()
     columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     return tuple(functools.reduce(broadcast_size, column) for column in columns)[::-1]
 
@@ -372,7 +380,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def _few_indices(shape: Shape) -> list[Shape]:
     """All the indices of a small shape, and none of any other."""
     known = [size for size in shape if isinstance(size, int)]
-    if len(known) < len(shape) or not 0 < product(known) <= _LITERAL_SIZE:  # type: ignore[operator]
+    if len(known) < len(shape) or not 0 < math.prod(known) <= _LITERAL_SIZE:
         return []
     return list(itertools.product(*map(range, known)))
 
@@ -383,6 +391,8 @@ def _loads_only_data(body: Expr) -> bool:
 
 def _shortest(element: Expr) -> Expr | None:
     """The simplest form of an element, or None if a Literal cannot hold it."""
+    if isinstance(element, Const):
+        return element
     parts: list[Term] = walk(element)
     if any(isinstance(part, Load | Checked) for part in parts):
         return None

@@ -38,7 +38,7 @@ class Bundle:
         self.plans += other.plans
 
     def blobs(self) -> Blobs:
-        texts = {program.key: zlib.compress(program.source.encode()) for program in programs(self.every_plan)}
+        texts = {program.key: zlib.compress(program.source.encode(), 1) for program in programs(self.every_plan)}
         return {
             **{f"plan/{number}": to_json(encode_plan(plan)) for number, plan in enumerate(self.plans)},
             **{f"gauge/{name}": to_json(encode_plan(plan)) for name, plan in self.metrics.items()},

@@ -90,6 +90,9 @@ class Symbolic(Term):
         raise NotImplementedError
 
 
+_STRUCTURAL = int, str, Symbolic
+
+
 class Operation(Symbolic):
     """A Dim that is computed from others.
 
@@ -147,19 +150,16 @@ class Atom(Symbolic):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        depth, structure = 0, []
-        for field in self.fields:
+        depth, structure = 0, list[int]()
+        for field in self.fields if all(isinstance(each, _STRUCTURAL) for each in self.fields) else ():
             if isinstance(field, str):
                 structure.append(zlib.crc32(field.encode(errors="replace")))
-            elif isinstance(field, int | Symbolic):
+            else:
                 for factors, coefficient in terms(field):
                     depth = max([depth, *(atom.order[1] + 1 for atom in factors)])
                     structure += [coefficient, *(atom.order[2] for atom in factors)]
-            else:
-                depth, structure = 0, []
-                break
             structure.append(0)
-        self.__dict__["order"] = getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)
+        self.order = getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)  # type: ignore[misc]
 
 
 class Symbol(Atom):
@@ -264,7 +264,8 @@ class Polynomial(Operation):
             if is_kept(factors):
                 summands.append((factors, coefficient))
             else:
-                for atoms, c in terms(product(map(changes.get, factors, factors))):
+                changed = changes[factors[0]] if len(factors) == 1 else product(map(changes.get, factors, factors))
+                for atoms, c in terms(changed):
                     summands.append((atoms, c * coefficient))
         return _polynomial(summands)
 
@@ -290,7 +291,9 @@ class Polynomial(Operation):
 def terms(dim: Dim) -> Terms:
     if type(dim) is Polynomial:
         return dim.terms
-    if type(dim) is not int and isinstance(dim, Atom):
+    if type(dim) is int:
+        return (((), dim),) if dim else ()
+    if isinstance(dim, Atom):
         return (((dim,), 1),)
     return (((), operator.index(dim)),) if dim else ()
 
@@ -316,7 +319,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return _polynomial(term for dim in dims for term in terms(dim))
+    return _polynomial([term for dim in dims for term in terms(dim)])
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -373,6 +376,7 @@ def always(condition: Dim) -> bool:
     return _prove(condition, _PROOF_STEPS)
 
 
+@memoized
 def never(condition: Dim) -> bool:
     return always(negation(condition))
 
@@ -413,18 +417,21 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for factors, coefficient in summands:
         sums[factors] = sums.get(factors, 0) + coefficient
-    kept = [term for term in sums.items() if term[1]]
+    kept = [term for term in sums.items() if term[1]] if 0 in sums.values() else [*sums.items()]
     if len(kept) > 1:
         kept.sort(key=_rank)
-        return Polynomial(tuple(kept))
-    match kept:
-        case []:
-            return 0
-        case [((), constant)]:
-            return constant
-        case [((atom,), 1)]:
-            return atom
-    return Polynomial(tuple(kept))
+    return _of_terms(tuple(kept))
+
+
+def _of_terms(ordered: Terms) -> Dim:
+    if len(ordered) > 1:
+        return Polynomial(ordered)
+    if not ordered:
+        return 0
+    ((factors, coefficient),) = ordered
+    if not factors:
+        return coefficient
+    return factors[0] if coefficient == 1 == len(factors) else Polynomial(ordered)
 
 
 def _rank(term: tuple[Monomial, int]) -> tuple[object, ...]:
@@ -433,12 +440,20 @@ def _rank(term: tuple[Monomial, int]) -> tuple[object, ...]:
 
 
 @memoized
-def _sum(a: Dim, b: Dim) -> Dim:
-    return _polynomial(terms(a) + terms(b))
+def _sum(a: Symbolic, b: Dim) -> Dim:
+    if type(b) is not int:
+        return _polynomial(terms(a) + terms(b))
+    # A constant is the last term, so nothing needs sorting.
+    own = terms(a)
+    if not own[-1][0]:
+        own, b = own[:-1], b + own[-1][1]
+    return _of_terms((*own, ((), b)) if b else own)
 
 
 @memoized
-def _product(a: Dim, b: Dim) -> Dim:
+def _product(a: Symbolic, b: Dim) -> Dim:
+    if type(b) is int:
+        return _of_terms(tuple([(factors, c * b) for factors, c in terms(a)])) if b else 0
     pairs = itertools.product(terms(a), terms(b))
     return _polynomial([(tuple(sorted(x + y, key=_order_of)) if y else x, c * d) for (x, c), (y, d) in pairs])
 
@@ -505,6 +520,7 @@ def _shared_factors(dividend: Dim, divisor: Dim) -> Iterable[Dim]:
             yield factor
 
 
+@memoized
 def _extremum(greatest: bool, first: Dim, second: Dim) -> Dim:
     if always(at_most(first, second)):
         return second if greatest else first

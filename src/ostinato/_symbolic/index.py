@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from ostinato._symbolic.dim import Axis, Dim, Extremum, Position, Quotient, Shape, Symbol, product, terms, total
+from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, find, substitute, walk
 
 T = TypeVar("T")
@@ -15,9 +16,16 @@ T = TypeVar("T")
 # Indices that do not simplify grow with each view that they pass through. Past this `nesting`, the value is stored.
 MAX_NESTING = 4
 
+_NAMED: Any = Axis | Symbol
+
 
 def axes_of(shape: Shape, prefix: str = "i") -> Shape:
     """An index that runs over a shape. It is 0 where the size is 1, so that such an axis leaves no trace."""
+    return _axes_of(tuple(shape), prefix)
+
+
+@memoized
+def _axes_of(shape: Shape, prefix: str) -> Shape:
     return tuple(0 if size == 1 else Axis(size, f"{prefix}{position}") for position, size in enumerate(shape))
 
 
@@ -28,7 +36,12 @@ def loops(index: Sequence[Dim]) -> tuple[Axis, ...]:
 
 def symbols(value: object) -> set[str]:
     """The names of the symbols in a term or a tuple, those in the extents of its axes too."""
-    return {symbol.name for symbol in find((value, extents(find(value, Axis))), Symbol)}
+    return set[str]().union(*map(_symbols_of, find(value, _NAMED)))
+
+
+@memoized
+def _symbols_of(leaf: Axis | Symbol) -> list[str]:
+    return [symbol.name for symbol in find(leaf.extent if isinstance(leaf, Axis) else leaf, Symbol)]
 
 
 def nesting(index: Sequence[Dim]) -> int:
@@ -46,7 +59,7 @@ def at(value: T, axes: Sequence[Dim], index: Sequence[Dim]) -> T:
 
 
 def extents(axes: Sequence[Axis]) -> Shape:
-    return tuple(axis.extent for axis in axes)
+    return tuple([axis.extent for axis in axes])
 
 
 def volume(axes: Sequence[Axis]) -> Dim:
@@ -80,6 +93,7 @@ def point_at(flat: Dim, axes: Sequence[Axis]) -> dict[Any, Any]:
     return dict(zip(axes, unravel(flat, extents(axes))))
 
 
+@memoized
 def reindex(index: Shape, shape: Shape, source: Shape) -> Shape:
     """The index in `source` of the element that has `index` in `shape`, both in row-major order.
 
@@ -95,6 +109,7 @@ def reindex(index: Shape, shape: Shape, source: Shape) -> Shape:
     return result + unravel(ravel(index[start:], shape[start:]), source[len(result) :])
 
 
+@memoized
 def stride(offset: Dim, axis: Axis) -> Dim | None:
     """How far an offset moves for each step along an axis, or None if the steps differ."""
     parts = []
@@ -103,6 +118,7 @@ def stride(offset: Dim, axis: Axis) -> Dim | None:
         if axis in factors:
             others.remove(axis)
             parts.append(product(others) * coefficient)
-        if others and axis in loops(others):
-            return None
-    return total(parts)
+        for other in others:
+            if other is axis or (other.children and axis in find(other, Axis)):
+                return None
+    return parts[0] if len(parts) == 1 else total(parts)

@@ -13,7 +13,7 @@ _clearers: list[Callable[[], None]] = []
 
 
 def memoized(function: Function) -> Function:
-    table = lru_cache(_MOST_ENTRIES)(function)
+    table = lru_cache(_MOST_ENTRIES, typed=True)(function)
     _clearers.append(table.cache_clear)
     return cast(Function, table)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
+
+from ostinato._records import dataclass
 
 T = TypeVar("T")
 Leaf = TypeVar("Leaf", bound="Term")
@@ -34,7 +36,7 @@ def _forget(entry: _Entry, table: object = _instances, remove: Any = _remove_dea
 
 @dataclass_transform(eq_default=False)
 class Interned(type):
-    """Hash-consing: makes a class a frozen dataclass with one instance per value, whose `fields` are a tuple too.
+    """Hash-consing: makes a class a dataclass with one instance per value, whose `fields` are a tuple too.
 
     Equality is then identity, which costs nothing at any depth, and common subexpressions merge as they are built. Each
     class has a `bit` of its own, and its `lineage` is the mask of that bit and those of its bases.
@@ -44,7 +46,7 @@ class Interned(type):
 
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
-        dataclasses.dataclass(init=False, frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
+        dataclass(eq=False, repr=False)(cls)  # type: ignore[arg-type]
         cls.bit = 1 << next(_class_numbers)
         cls.lineage = sum(base.bit for base in cls.__mro__ if isinstance(base, Interned))
 
@@ -56,10 +58,8 @@ class Interned(type):
         if entry is not None and (instance := entry()) is not None:
             return instance
         created: Any = object.__new__(cls)  # type: ignore[arg-type]
-        attributes = created.__dict__
-        attributes.update(zip(cls.__match_args__, fields))
-        attributes["fields"] = fields
-        created.__post_init__()
+        created.fields = fields
+        created.__init__(*fields)
         entry = _Entry(created, _forget)
         entry.key = key
         # Both steps are atomic, so threads that race get the same instance.
@@ -93,8 +93,7 @@ class Term(metaclass=Interned):
         children, kinds = () if self.is_leaf else tuple(self._operands()), type(self).lineage
         for child in children:
             kinds |= child.kinds
-        attributes = self.__dict__
-        attributes["children"], attributes["kinds"] = children, kinds
+        self.children, self.kinds = children, kinds  # type: ignore[misc]
 
     def _operands(self) -> list[Term]:
         return terms_in(self.fields)
@@ -148,13 +147,18 @@ def walk(value: object) -> list[Term]:
 
 
 def find(value: object, kind: type[T]) -> list[T]:
-    bits = kind.bit if isinstance(kind, Interned) else sum(each.bit for each in get_args(kind))
+    bits = kind.bit if type(kind) is Interned else _bits_of(kind)
     return [term for term in _holding(value, bits) if type(term).lineage & bits]  # type: ignore[misc]
+
+
+@cache
+def _bits_of(union: object) -> int:
+    return sum(each.bit for each in get_args(union))
 
 
 def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
     """The first that `find` would give, of a class of leaves. It follows only the path there."""
-    candidates: Iterable[Term] = terms_in(value)
+    candidates: Iterable[Any] = (value,) if type(value) in _term_classes else terms_in(value)
     found: Any = None
     while candidates:
         for term in candidates:
@@ -166,11 +170,15 @@ def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
     return found
 
 
-def transform(value: T, rule: Callable[[Term], object]) -> T:
-    """Rebuilds from the leaves up, putting `rule(term)` in the place of each rebuilt term."""
+def transform(value: T, rule: Callable[[Term], object], kind: Interned | None = None) -> T:
+    """Rebuilds from the leaves up, putting `rule(term)` in the place of each rebuilt term.
+
+    If the rule changes only one `kind` of term, naming it spares the parts that hold none.
+    """
     changes: dict[Term, object] = {}
-    for term in walk(value):
-        rebuilt = _rebuild(term, changes)
+    is_kept = changes.keys().isdisjoint
+    for term in _holding(value, Term.bit if kind is None else kind.bit):
+        rebuilt = term if is_kept(term.children) else term.rebuilt(changes)
         result = rebuilt if rebuilt is not term and _folded_away(term, rebuilt, changes) else rule(rebuilt)
         if result is not term:
             changes[term] = result
@@ -184,8 +192,14 @@ def substitute(value: T, replacements: Mapping[Any, object]) -> T:
         if type(old) in _term_classes:
             bits |= type(old).bit
     changes: dict[Term, object] = {}
+    is_kept = changes.keys().isdisjoint
     for term in _holding(value, bits, replacements):
-        result = replacements[term] if term in replacements else _rebuild(term, changes)
+        if term in replacements:
+            result = replacements[term]
+        elif is_kept(term.children):
+            continue
+        else:
+            result = term.rebuilt(changes)
         if result is not term:
             changes[term] = result
     return _look_up(value, changes) if changes else value
@@ -193,28 +207,33 @@ def substitute(value: T, replacements: Mapping[Any, object]) -> T:
 
 def _holding(value: object, bits: int, closed: Container[Term] = ()) -> list[Term]:
     """As `postorder`, for the terms that contain one of the classes in `bits`. It does not enter `closed` terms."""
-    order: list[Term] = []
-    seen: set[Term] = set()
-    path: list[Term] = []
-    pending = [iter(terms_in(value))]
-    while pending:
-        for term in pending[-1]:
-            if term.kinds & bits and term not in seen:
-                seen.add(term)
+    if type(value) in _term_classes:
+        root: Any = value
+        if not root.kinds & bits:
+            return []
+        if not root.children or root in closed:
+            return [root]
+        path, terms = [root], iter(root.children)
+    else:
+        path, terms = [], iter(terms_in(value))
+    order: dict[Term, None] = {}
+    pending: list[Iterator[Term]] = []
+    while True:
+        for term in terms:
+            # A term is no part of itself, so one that has been met is finished.
+            if term.kinds & bits and term not in order:
                 if term.children and term not in closed:
                     path.append(term)
-                    pending.append(iter(term.children))
+                    pending.append(terms)
+                    terms = iter(term.children)
                     break
-                order.append(term)
+                order[term] = None
         else:
-            pending.pop()
             if path:
-                order.append(path.pop())
-    return order
-
-
-def _rebuild(term: Term, changes: Mapping[Term, object]) -> Any:
-    return term if changes.keys().isdisjoint(term.children) else term.rebuilt(changes)
+                order[path.pop()] = None
+            if not pending:
+                return [*order]
+            terms = pending.pop()
 
 
 def _folded_away(term: Term, rebuilt: object, changes: Mapping[Term, object]) -> bool:

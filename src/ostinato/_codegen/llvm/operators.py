@@ -7,13 +7,14 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ostinato._codegen.vector.loops import ADDRESS, NOTHING, Code, Type
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
+from ostinato._symbolic.memo import memoized
 
 _FLOATS = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
 # For floats, for signed integers, and for unsigned integers and bool.
@@ -37,15 +38,16 @@ _INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FLOOR: "floor", Op.CEIL: "cei
 _C_FUNCTIONS = {op: op.name.lower() for op in (Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF)} | {Op.POWER: "pow"}
 
 
-class Operand(NamedTuple):
-    """`number` is the value of a constant that is the same in all lanes."""
+class Operand:
+    """`number` is the value of a constant that is the same in all lanes. As a string, it comes with its type."""
 
-    type: Type
-    text: str
-    number: float | None = None
+    __slots__ = "number", "text", "type", "typed"
+
+    def __init__(self, type: Type, text: str, number: float | None = None) -> None:
+        self.type, self.text, self.number, self.typed = type, text, number, f"{type_name(type)} {text}"
 
     def __str__(self) -> str:
-        return f"{type_name(self.type)} {self.text}"
+        return self.typed
 
 
 @cache
@@ -62,6 +64,7 @@ def suffix(type: Type) -> str:
     return f"v{type.lanes}" * (type.lanes > 1) + f"{'f' if type.dtype.is_float else 'i'}{_bits(type.dtype)}"
 
 
+@memoized
 def constant(type: Type, bits: bytes) -> Operand:
     values = np.frombuffer(bits, type.dtype.numpy)
     if bits != bits[: type.dtype.itemsize] * type.lanes:
@@ -86,9 +89,9 @@ class OperatorPrinter:
         return Operand(type, f"%v{next(self._serial)}")
 
     def assign(self, type: Type, text: str) -> Operand:
-        result = self.fresh(type)
-        self.line(f"{result.text} = {text}")
-        return result
+        name = f"%v{next(self._serial)}"
+        self.lines.append(f"{self.indent}{name} = {text}")
+        return Operand(type, name)
 
     def call(self, type: Type, name: str, *arguments: Operand | str) -> Operand:
         types = (type_name(each.type) if isinstance(each, Operand) else each.rpartition(" ")[0] for each in arguments)
@@ -102,6 +105,8 @@ class OperatorPrinter:
     def operator(self, op: Op, type: Type, *operands: Operand) -> Operand:
         x, dtype = operands[0], operands[0].type.dtype
         match op:
+            case Op.ADD | Op.MULTIPLY:
+                return self._binary(op, *operands)
             case Op.SELECT:
                 return self.assign(type, f"select {', '.join(map(str, operands))}")
             case Op.CAST:
@@ -129,10 +134,19 @@ class OperatorPrinter:
             return self._pack(type, [self.call(Type(dtype), _C_FUNCTIONS[op], *each) for each in lanes])
         return self._binary(op, *operands)
 
+    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Operand:
+        type = type_name(c.type)
+        function = f"{type} @llvm.fmuladd.{suffix(c.type)}"
+        self.declarations[f"declare {function}({type}, {type}, {type})"] = None
+        return self.assign(c.type, f"call {function}({a.typed}, {b.typed}, {c.typed})")
+
+    def splat(self, type: Type, x: Operand) -> Operand:
+        nothing = f"{type_name(type)} poison"
+        first = self.assign(type, f"insertelement {nothing}, {x.typed}, i32 0")
+        return self.assign(type, f"shufflevector {first.typed}, {nothing}, <{type.lanes} x i32> splat (i32 0)")
+
     def vector_operator(self, code: Code, type: Type, detail: Any, *operands: Operand) -> Operand:
         match code:
-            case Code.SPLAT:
-                return self._shuffle(self._pack(type, operands), [0] * type.lanes)
             case Code.PACK:
                 return self._pack(type, operands)
             case Code.LANE:
@@ -141,14 +155,12 @@ class OperatorPrinter:
                 return self._shuffle(operands[0], detail, operands[1])
             case Code.REDUCE:
                 return self._reduce(detail, operands[0])
-            case Code.MULTIPLY_ADD:
-                return self.call(type, f"llvm.fmuladd.{suffix(type)}", *operands)
         raise TypeError(f"{code.name} is no operator")
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
         dtype = a.type.dtype
         name = _INSTRUCTIONS[op][0 if dtype.is_float else 1 if dtype.is_signed else 2]
-        return self.assign(Type(DType.bool, a.type.lanes) if "cmp" in name else a.type, f"{name} {a}, {b.text}")
+        return self.assign(Type(DType.bool, a.type.lanes) if "cmp" in name else a.type, f"{name} {a.typed}, {b.text}")
 
     def _select(self, op: Op, a: Operand, b: Operand, chosen: Operand, otherwise: Operand) -> Operand:
         return self.operator(Op.SELECT, chosen.type, self._binary(op, a, b), chosen, otherwise)
@@ -224,6 +236,7 @@ def _bits(dtype: DType) -> int:
     return 1 if dtype is DType.bool else 8 * dtype.itemsize
 
 
+@memoized
 def _number(type: Type, value: int) -> Operand:
     return constant(type, np.full(type.lanes, value).astype(type.dtype.numpy).tobytes())
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from ostinato._codegen.llvm.architectures import Architecture
 from ostinato._codegen.llvm.dots import DotPrinter
 from ostinato._codegen.llvm.operators import Operand, constant, suffix, type_name
@@ -31,10 +29,10 @@ class _Printer(DotPrinter):
         self.label = "entry"
 
     def block(self, block: Block) -> None:
+        known = self.operands
         for statement in block:
             if isinstance(statement, Instruction):
-                operands = [self.operands[operand] for operand in statement.operands]
-                self.operands[statement] = self.instruction(statement, *operands)
+                known[statement] = self.instruction(statement, *map(known.__getitem__, statement.operands))
             elif isinstance(statement, Loop):
                 self.loop(statement)
             else:
@@ -42,7 +40,7 @@ class _Printer(DotPrinter):
 
     def loop(self, loop: Loop) -> None:
         counter, before = self.fresh(loop.counter.type), self.label
-        entering = {each: self.variables[each] for each in _assigned(loop.body) if each in self.variables}
+        entering = self.assigned(loop.body)
         carried = {each: self.fresh(each.type) for each in entering}
         head = f"loop{counter.text[2:]}"
         self.line(f"br label %{head}")
@@ -68,7 +66,7 @@ class _Printer(DotPrinter):
         self.start(f"{head}.end")
 
     def choice(self, choice: If) -> None:
-        entering = {each: self.variables[each] for each in _assigned(choice.body) if each in self.variables}
+        entering = self.assigned(choice.body)
         before = self.label
         head = self.enter(self.operands[choice.condition])
         self.block(choice.body)
@@ -78,6 +76,11 @@ class _Printer(DotPrinter):
         for line in merges:
             self.line(line)
         self.variables |= merged
+
+    def assigned(self, block: Block) -> dict[Variable, Operand]:
+        """The variables that a block changes, with their values before it."""
+        changed = _assigned(block) if self.variables else ()
+        return {each: self.variables[each] for each in changed if each in self.variables}
 
     def enter(self, condition: Operand) -> str:
         head = f"if{self.fresh(NOTHING).text[2:]}"
@@ -101,9 +104,23 @@ class _Printer(DotPrinter):
 
     def instruction(self, instruction: Instruction, *operands: Operand) -> Operand:
         code, type, detail = instruction.code, instruction.type, instruction.detail
+        # The commonest come first.
         match code:
             case Op():
                 return self.operator(code, type, *operands)
+            case Code.ADVANCE:
+                return self.assign(type, f"getelementptr i{8 * detail}, {operands[0].typed}, {operands[1].typed}")
+            case Code.GET:
+                return self.variables[detail]
+            case Code.SET:
+                self.variables[detail] = operands[0]
+                return operands[0]
+            case Code.LOAD | Code.GATHER:
+                return self.load(code, type, *operands)
+            case Code.MULTIPLY_ADD:
+                return self.multiply_add(*operands)
+            case Code.SPLAT:
+                return self.splat(type, *operands)
             case Code.CONSTANT:
                 return constant(type, detail)
             case Code.PART | Code.PARTS:
@@ -118,17 +135,8 @@ class _Printer(DotPrinter):
             case Code.ZEROS:
                 self.declarations[f"@zeros{detail} = internal global [{detail} x i8] zeroinitializer, align 64"] = None
                 return Operand(type, f"@zeros{detail}")
-            case Code.ADVANCE:
-                return self.assign(type, f"getelementptr i{8 * detail}, {operands[0]}, {operands[1]}")
-            case Code.GET:
-                return self.variables[detail]
-            case Code.SET:
-                self.variables[detail] = operands[0]
-                return operands[0]
             case Code.PREFETCH:
                 return self.call(NOTHING, "llvm.prefetch.p0", operands[0], "i32 0", f"i32 {4 - detail}", "i32 1")
-            case Code.LOAD | Code.GATHER:
-                return self.load(code, type, *operands)
             case Code.LOAD_PAIRS:
                 narrow = self.load(Code.LOAD, Type(DType.int8, 2 * type.lanes), *operands)
                 return self.operator(
@@ -176,9 +184,11 @@ def _mask(type: Type, given: tuple[Operand, ...]) -> Operand:
     return given[0] if given else constant(Type(DType.bool, type.lanes), b"\1" * type.lanes)
 
 
-def _assigned(block: Block) -> Iterator[Variable]:
+def _assigned(block: Block) -> list[Variable]:
+    found, assignment = [], Code.SET
     for statement in block:
         if not isinstance(statement, Instruction):
-            yield from _assigned(statement.body)
-        elif statement.code is Code.SET:
-            yield statement.detail
+            found += _assigned(statement.body)
+        elif statement.code is assignment:
+            found.append(statement.detail)
+    return found

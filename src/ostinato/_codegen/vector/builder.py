@@ -45,7 +45,7 @@ class Builder:
         if (instruction := self._available.get(key)) is not None:
             return instruction
         depth = self._lifted(max(map(self._depths.__getitem__, operands)), code in _MAY_FAULT) if operands else 0
-        instruction = self._available[key] = self._place(Instruction(*key), depth)
+        instruction = self._available[key] = self._place(Instruction(code, type, operands, detail), depth)
         self._scopes[depth].added.append(key)
         return instruction
 
@@ -73,12 +73,13 @@ class Builder:
 
     def apply(self, code: Op | Code, *operands: Instruction) -> Instruction:
         """An operation lane by lane, on any mix of scalars and vectors."""
+        last = operands[-1].type
         lanes = max([operand.type.lanes for operand in operands])
         if lanes > 1:
-            operands = tuple([self.splat(operand, lanes) for operand in operands])
-        dtype = DType.bool if code in COMPARISONS else operands[-1].type.dtype
-        type = ADDRESS if operands[-1].type == ADDRESS else Type(dtype, lanes)
-        return self.pure(code, type, *operands)
+            operands = tuple([each if each.type.lanes == lanes else self.splat(each, lanes) for each in operands])
+        if code in COMPARISONS:
+            return self.pure(code, Type(DType.bool, lanes), *operands)
+        return self.pure(code, last if last.lanes == lanes or last == ADDRESS else Type(last.dtype, lanes), *operands)
 
     def convert(self, value: Instruction, dtype: DType, op: Op = Op.CAST) -> Instruction:
         return value if value.type.dtype is dtype else self.pure(op, Type(dtype, value.type.lanes), value)

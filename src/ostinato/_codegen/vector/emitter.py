@@ -107,7 +107,7 @@ class Emitter(Indexer):
 
     def evaluate(self, *values: Expr) -> list[Instruction]:
         """Interleaves the values' instructions, which gives the processor independent work."""
-        orders = [postorder([value], self._inputs) for value in values]
+        orders = [postorder([value], self._inputs) if self._inputs(value) else [value] for value in values]
         for term in itertools.chain.from_iterable(itertools.zip_longest(*orders)):
             if term is not None and term not in self.known:
                 self.known[term] = self._lower(term)
@@ -129,12 +129,16 @@ class Emitter(Indexer):
     def _inputs(self, term: Expr) -> Sequence[Expr]:
         if term in self.known:
             return ()
-        if isinstance(term, Apply):
+        if type(term) is Apply:
             return _fused(term) or term.operands
-        return (term.value, term.valid) if isinstance(term, Checked) else ()
+        return (term.value, term.valid) if type(term) is Checked else ()
 
     def _lower(self, term: Expr) -> Instruction:
         match term:
+            case Read():
+                return self._widened(self._load(term), term.buffer.dtype)
+            case Apply():
+                return self._operation(term)
             case Emitted(_, value):
                 return value
             case Const(dtype, bits):
@@ -143,13 +147,9 @@ class Emitter(Indexer):
                 return self.convert(self.index(dim), dtype)
             case Holds(_, mask):
                 return self.holds(_uniform(mask)) or self.constant(True, DType.bool)
-            case Read():
-                return self._widened(self._load(term), term.buffer.dtype)
             case Checked():
                 self._check(term)
                 return self.known[term.value]
-            case Apply():
-                return self._operation(term)
         raise TypeError(f"{type(term).__name__} is not bound in this kernel")
 
     def _operation(self, term: Apply) -> Instruction:

@@ -96,11 +96,13 @@ class Indexer(Builder):
 
     def holds(self, mask: Iterable[Dim]) -> Instruction | None:
         """Whether all the conditions hold, or None if there are none."""
-        return self.all_of(map(self._condition, mask))
+        return self.all_of(map(self._condition, mask)) if mask else None
 
     def all_of(self, conditions: Iterable[Instruction | None]) -> Instruction | None:
-        present = sorted(filter(None, conditions), key=lambda each: (each.type.lanes, self.depth(each)))
-        return reduce(lambda a, b: self.apply(Op.AND, a, b), present) if present else None
+        if not (present := list(filter(None, conditions))):
+            return None
+        present.sort(key=lambda each: (each.type.lanes, self.depth(each)))
+        return reduce(lambda a, b: self.apply(Op.AND, a, b), present)
 
     def live(self, lane: Lane | None) -> Instruction | None:
         if lane is None or lane.extent == lane.width:
@@ -154,6 +156,9 @@ class Indexer(Builder):
     def _product(self, factors: tuple[Atom, ...], coefficient: int, dtype: DType) -> Instruction:
         if not factors:
             return self.constant(coefficient, dtype)
+        if len(factors) == 1:
+            value = self.convert(self._atom(factors[0]), dtype)
+            return value if coefficient == 1 else self.apply(Op.MULTIPLY, self.constant(coefficient, dtype), value)
         values = [self.convert(self._atom(factor), dtype) for factor in factors]
         if coefficient != 1:
             values.insert(0, self.constant(coefficient, dtype))
@@ -161,9 +166,9 @@ class Indexer(Builder):
         return reduce(lambda a, b: self.apply(Op.MULTIPLY, a, b), values)
 
     def _atom(self, atom: Atom) -> Instruction:
+        if type(atom) is Counter:
+            return atom.value
         match atom:
-            case Counter(_, value):
-                return value
             case Lane(width=width):
                 return self.constant(np.arange(width), DType.int32)
             case Size(position):

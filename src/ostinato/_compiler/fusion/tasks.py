@@ -248,7 +248,7 @@ class TaskBuilder:
         done: dict[Load, Expr] = {}
 
         def spell_out(load: Load, tensor: Map | Reduce) -> Expr:
-            body = transform(expand(tensor, load.index, group.columns), resolve)
+            body = transform(expand(tensor, load.index, group.columns), resolve, Load)
             return (
                 masked(body, load.mask)
                 if isinstance(tensor, Map)
@@ -266,7 +266,7 @@ class TaskBuilder:
                 done[load] = spell_out(load, load.tensor)
             return done[load]
 
-        return transform(terms, resolve)
+        return transform(terms, resolve, Load)
 
     def _add(self, kernel: Kernel) -> None:
         self.tasks.append(KernelTask(kernel, self._provenance))

@@ -114,7 +114,7 @@ class _Between:
                 self._spelled[load] = masked(self.spell_out(body), load.mask)
             return self._spelled[load]
 
-        return transform(value, resolve)
+        return transform(value, resolve, Load)
 
     def row_of(self, load: Load, key: Axis) -> tuple[Op, Expr] | None:
         """If this is a reduction over the keys, its operator and its term for `key`."""

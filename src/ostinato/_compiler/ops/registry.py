@@ -18,8 +18,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ostinato._errors import Unsupported
+from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._lazy import cached_property
+from ostinato._symbolic.memo import memoized
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowering:
     """An `on_host` lowering serves the nodes with a host value as input, or all nodes if it is the only one."""
 
@@ -40,6 +41,19 @@ class Lowering:
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+    @memoized
+    def check_call(self, present: tuple[bool, ...], keywords: tuple[str, ...]) -> None:
+        """Raises unless it takes inputs of which these are `present`, and these keywords."""
+        try:
+            bound = self.signature.bind(*present, **dict.fromkeys(keywords, True))
+        except TypeError as error:
+            raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
+        for name, is_present in bound.arguments.items():
+            declared = self.signature.parameters[name]
+            is_optional = declared.default is not inspect.Parameter.empty or "None" in str(declared.annotation)
+            if is_present is False and not is_optional:
+                raise InvalidGraph(f"its input {name!r} is left out, but is not optional")
 
 
 LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ast
-import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -109,7 +108,8 @@ class Scope:
         try:
             results = self._results(node, inputs)
         finally:
-            self._trace([source.value for source in list(constraints.sources.values())[sources:]], origins, conditions)
+            if len(constraints.sources) > sources:
+                self._trace([each.value for each in list(constraints.sources.values())[sources:]], origins, conditions)
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"it has {len(node.outputs)} outputs, but only {len(results)} are supported")
         named = {name: result for name, result in zip(node.outputs, results) if name}
@@ -119,7 +119,7 @@ class Scope:
         self.values.update(named)
         for name, result in named.items():
             known = self.provenance[result]
-            self.provenance[result] = replace(known, names=(*known.names, name)[:_MAX_NAMES])
+            self.provenance[result] = Provenance(known.origins, known.conditions, (*known.names, name)[:_MAX_NAMES])
 
     def _keep_to_limits(self, result: Value, inputs: Sequence[Value]) -> None:
         if not isinstance(result, Tensor) or any(isinstance(x, Tensor) and x.shape == result.shape for x in inputs):
@@ -170,14 +170,7 @@ class Scope:
         facts = {"outputs": len(node.outputs), "opset": self.opsets[node.domain], "scope": self}
         facts["wanted"] = tuple(map(bool, node.outputs))
         keywords |= {name: fact for name, fact in facts.items() if name in declared}
-        try:
-            bound = lowering.signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
-        for name, value in bound.arguments.items():
-            needed = declared[name].default is inspect.Parameter.empty and "None" not in str(declared[name].annotation)
-            if value is None and needed:
-                raise InvalidGraph(f"its input {name!r} is left out, but is not optional")
+        lowering.check_call(tuple([value is not None for value in inputs]), tuple(keywords))
         try:
             return lowering.function(*inputs, **keywords)
         except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:

@@ -26,6 +26,7 @@ from ostinato._storage.fingerprints import WatchedFile
 from ostinato._storage.plan_cache import PlanCache
 from ostinato._storage.source import Source
 from ostinato._storage.tuning_cache import TuningCache
+from ostinato._symbolic.activity import compiling
 
 
 @dataclass(eq=False)
@@ -192,7 +193,7 @@ class CompiledModel:
         self.log.info(f"compiling {subject}")
         start = time.perf_counter()
         try:
-            with showing_on_terminal() if self.log.allows(logging.WARNING) else nullcontext():
+            with compiling(), showing_on_terminal() if self.log.allows(logging.WARNING) else nullcontext():
                 yield
         finally:
             self.compile_seconds += (seconds := time.perf_counter() - start)

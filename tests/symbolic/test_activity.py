@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ostinato._compiler.activity import compiling
 from ostinato._compiler.context import Observer
 from ostinato._compiler.pipeline import compile_model
 from ostinato._devices.cpu import target_for
 from ostinato._onnx.reader import read_model
 from ostinato._storage.bundle import programs
+from ostinato._symbolic.activity import compiling
 from tests.support import assert_close, build, mlp, normal, reference, rows, session
 from tests.test_locks import assert_succeeds_in_child, meanwhile
 

@@ -10,7 +10,7 @@ from ostinato._locks import after_fork, new_lock
 from ostinato._symbolic.memo import clear_memos
 
 # A compile makes many objects that last and few cycles, so the garbage collector's passes would find little.
-_ALLOCATIONS_PER_COLLECTION = 100_001
+_ALLOCATIONS_PER_COLLECTION = 1_000_001
 
 _compiles: set[object] = set()
 _lock = new_lock()
@@ -29,8 +29,8 @@ def compiling() -> Iterator[None]:
         with _lock:
             _compiles.discard(token)
             if not _compiles:
-                _collect_as_usual()
                 clear_memos()
+                _collect_as_usual()
 
 
 def _collect_seldom() -> None:
