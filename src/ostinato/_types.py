@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ostinato._dtypes import DType
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

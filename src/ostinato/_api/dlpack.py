@@ -7,13 +7,13 @@ relabelled on its way to or from NumPy, which never looks at the elements.
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument
+from ostinato._records import dataclass
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 managed.

@@ -1,7 +1,6 @@
 """Opens a session's model on the first provider that can serve it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ostinato._api import environment
@@ -10,6 +9,7 @@ from ostinato._api.providers import PROVIDERS, Provider, Request, available
 from ostinato._errors import BuildFailure, Fail, InvalidArgument, Unsupported
 from ostinato._ir.instructions import instructions
 from ostinato._plan.plan import HostCall
+from ostinato._records import dataclass
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._runtime.compiled.opening import WrongHardware, open_compiled_model
 

@@ -6,7 +6,7 @@ import copy
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ostinato._devices.device import StopFlag
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument, Unsupported
 from ostinato._log import LEVELS, Log
+from ostinato._records import dataclass
 from ostinato._storage import trust
 from ostinato._storage.initializers import Initializers
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
 from ostinato._api.options import as_text
 from ostinato._devices.device import Description, Device, Unavailable, Unusable, switch
+from ostinato._records import dataclass
 
 Request: TypeAlias = tuple[str, dict[str, str]]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from ostinato._profiler.table import DEVICE_TYPES, device_properties
 from ostinato._profiler.viewer.peaks import PEAK_BANDWIDTH, PEAK_FLOPS, only_device
 from ostinato._profiler.viewer.profile import SHORTEST, Metrics, Profile, read_profile, to_hatchet
 from ostinato._profiler.viewer.summary import kernels
+from ostinato._records import dataclass
 from ostinato._storage.atomic import write_atomically
 
 _RUNS = 8

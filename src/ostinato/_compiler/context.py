@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ostinato._codegen.backend import Backend, Hardware, backend_for
 from ostinato._ir.instructions import Origin
 from ostinato._plan.plan import Program, Target
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ostinato._dtypes import Array
 from ostinato._errors import OstinatoError
 from ostinato._ir.interpreter import GuardFailed
 from ostinato._ir.kernel_graph import KernelGraph
+from ostinato._records import dataclass
 
 
 @dataclass(eq=False)

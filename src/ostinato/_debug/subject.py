@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ostinato._compiler.context import Context
@@ -20,6 +20,7 @@ from ostinato._ir.kernel_graph import KernelGraph, KernelNode
 from ostinato._lazy import cached_property
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Example, Target
+from ostinato._records import dataclass
 from ostinato._runtime import host
 from ostinato._runtime.shape_matcher import Shapes
 from ostinato._types import ContainerType

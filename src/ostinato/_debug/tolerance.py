@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import QuantizedMatMul
 from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._plan.plan import FLOAT16, Target
+from ostinato._records import dataclass
 
 # A tensor whose elements are all smaller than this may be nothing but what is left of a cancellation.
 _LEAST_SCALE = 1e-3

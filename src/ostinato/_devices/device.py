@@ -17,7 +17,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
@@ -25,6 +25,7 @@ import numpy as np
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import Program, Slot, Target
+from ostinato._records import dataclass
 
 Memory = TypeVar("Memory")
 Loaded = TypeVar("Loaded")

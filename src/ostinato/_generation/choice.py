@@ -6,14 +6,13 @@ steps were queued ahead, or on which of them were drafts.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ostinato._dtypes import DType
 from ostinato._generation.nodes import PREFIX, Nodes, declare
 from ostinato._generation.step_model import LOGITS, TEXT, Layout
 from ostinato._onnx.model import Model
+from ostinato._records import dataclass
 
 # float32[len(SETTING_NAMES)]
 SETTINGS, SETTING_NAMES = f"{PREFIX}settings", ("temperature", "top_p", "repetition_penalty", "min_length")

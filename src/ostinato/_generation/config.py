@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from ostinato._api.providers import PROVIDERS, Request
 from ostinato._generation.errors import InvalidArgument, Unsupported, refusal
 from ostinato._generation.folders import merged, parse_object, read_folder
 from ostinato._generation.options import SearchOptions, SpeculativeOptions
+from ostinato._records import dataclass
 
 _OTHER_PARTS = {
     "model.vision": "images",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ostinato._locks import new_lock
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Example, SharedBuffer
 from ostinato._plan.signature import Signature
+from ostinato._records import dataclass
 from ostinato._runtime.compiled.compiling import require_builder
 from ostinato._runtime.compiled.opening import open_for_target
 from ostinato._runtime.runtime import Runtime

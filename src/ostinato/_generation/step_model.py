@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ostinato._dtypes import DType
@@ -21,6 +21,7 @@ from ostinato._lazy import cached_property
 from ostinato._onnx.model import Declaration, Model, Node
 from ostinato._plan.plan import Example, SharedBuffer
 from ostinato._plan.signature import Signature
+from ostinato._records import dataclass
 from ostinato._runtime.shape_matcher import Shapes
 from ostinato._types import TensorType
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape, Symbol, evaluate
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from ostinato._ir.kernel_graph import (
 )
 from ostinato._ir.scalar import Checked
 from ostinato._ir.schedule import Limits
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Shape, Symbol, evaluate, product
 from ostinato._symbolic.index import axes_of, loops, ravel
 from ostinato._symbolic.term import find

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, 
 from ostinato._ir.kernel import Buffer, Kernel
 from ostinato._ir.schedule import Limits, Schedule
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape
 
 # Why a buffer is visible from outside: the caller owns it, writes it, reads it, or inspects it in a profile.

@@ -6,12 +6,13 @@ Exporters write `floor(height * 0.5)`, and compare counters as floats. Left to t
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ostinato._dtypes import DType
 from ostinato._ir.folding import compared, truncated_quotient
 from ostinato._ir.operators import COMPARISONS, Op
 from ostinato._ir.scalar import Apply, Const, Expr
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import assume, current
 from ostinato._symbolic.dim import Dim, always, ceil_divide, maximum, minimum, never
 

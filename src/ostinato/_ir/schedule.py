@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial, reduce
 
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Buffer, Kernel, in_symbols
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Extremum, product
 
 # Pairs of a size and its upper bound.

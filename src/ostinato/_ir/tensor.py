@@ -6,7 +6,6 @@ twice gives the same object.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -34,6 +33,7 @@ from ostinato._ir.scalar import (
     within,
 )
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import broadcast_size, clash, decide_same, may_differ, require
 from ostinato._symbolic.dim import Dim, Shape, maximum, minimum, product, same, terms
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols
@@ -237,7 +237,7 @@ class Parameter(Tensor):
         return False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Data:
     """An array that is compared by identity, since weights are too large to compare by value."""
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from ostinato._dtypes import Array
+from ostinato._records import dataclass
 from ostinato._types import ValueType
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from ostinato._onnx.model import Declaration
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

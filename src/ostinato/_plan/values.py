@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from ostinato._plan.codec import TEXT, Codec, Json, Malformed, list_of, map_of
 from ostinato._plan.plan import Program
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Atom, Dim, Extremum, Polynomial, Quotient, Symbol, Symbolic
 from ostinato._symbolic.term import postorder
 

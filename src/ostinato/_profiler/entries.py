@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from ostinato._devices.device import Description
 from ostinato._dtypes import Array
 from ostinato._ir.instructions import Origin
 from ostinato._plan.plan import Plan
+from ostinato._records import dataclass
 from ostinato._runtime.sizing import Sized
 
 Path: TypeAlias = tuple[str, ...]

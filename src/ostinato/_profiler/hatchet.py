@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from ostinato._profiler.entries import Path
 from ostinato._profiler.phase import Measure, Phase, Times
 from ostinato._profiler.table import costs_of, details, device_metrics, device_properties, kernel_paths, node_path
+from ostinato._records import dataclass
 
 
 @dataclass

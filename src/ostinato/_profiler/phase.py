@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ostinato._lazy import cached_property
 from ostinato._plan.plan import Plan
 from ostinato._profiler.entries import Entry, Launched, Path, Reading, Reduction, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.table import CAPTURED, costs_of
+from ostinato._records import dataclass
 from ostinato._runtime.sizing import Binding, Sized
 
 

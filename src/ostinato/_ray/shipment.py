@@ -6,7 +6,6 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +20,7 @@ from ostinato._api.session import InferenceSession
 from ostinato._errors import Fail, InvalidArgument
 from ostinato._onnx.files import naming
 from ostinato._ray.rows import Independence, independence_of, takes_batches
+from ostinato._records import dataclass
 from ostinato._storage import trust
 from ostinato._storage.cache import Cache
 from ostinato._storage.engine import engine_file, kept_model

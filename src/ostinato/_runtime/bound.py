@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ostinato._devices.device import Device, Queue, Work
 from ostinato._dtypes import Array
 from ostinato._plan.plan import Location, Segment, Slot
+from ostinato._records import dataclass
 from ostinato._runtime.aliasing import Aliases
 from ostinato._symbolic.dim import MAX_SIZE
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from weakref import WeakSet
 
 from ostinato._errors import EPFail
 from ostinato._locks import new_lock
+from ostinato._records import dataclass
 
 _lock = new_lock()
 

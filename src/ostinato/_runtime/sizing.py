@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -12,6 +11,7 @@ from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program, Segment, Step
+from ostinato._records import dataclass
 from ostinato._runtime.formula import Formula, Values, formula
 from ostinato._runtime.memo import Memo
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Range, Symbol, bounds_within

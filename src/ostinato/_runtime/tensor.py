@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +14,7 @@ from ostinato._errors import out_of_memory
 from ostinato._lazy import cached_property
 from ostinato._locks import new_lock
 from ostinato._plan.plan import Slot
+from ostinato._records import dataclass
 
 
 class PendingWork(Protocol):

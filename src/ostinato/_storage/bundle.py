@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import field, is_dataclass
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from ostinato._dtypes import Array
 from ostinato._plan.plan import DeviceOperand, Plan, Program, Step, steps
 from ostinato._plan.schema import decode_plan, encode_plan
+from ostinato._records import dataclass
 from ostinato._storage.container import Blobs, malformed_as_invalid, to_json
 from ostinato._symbolic.term import Term
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ostinato._errors import InvalidGraph, NoSuchFile
 from ostinato._onnx.files import OpenFile, naming
@@ -12,6 +12,7 @@ from ostinato._onnx.model import Model
 from ostinato._plan.plan import Target
 from ostinato._plan.schema import decode_targets
 from ostinato._plan.signature import Signature
+from ostinato._records import dataclass
 from ostinato._storage.bundle import Bundle, programs, weight_keys, within
 from ostinato._storage.container import (
     Blobs,

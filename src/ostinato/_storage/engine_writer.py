@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ostinato._errors import Fail
 from ostinato._plan.plan import Target
 from ostinato._plan.schema import FORMAT_VERSION
 from ostinato._plan.signature import Signature
+from ostinato._records import dataclass
 from ostinato._storage.atomic import write_atomically, write_with_companion
 from ostinato._storage.container import stated_checksum, to_json
 from ostinato._storage.context import COMPATIBILITY, SOURCE, partition_name

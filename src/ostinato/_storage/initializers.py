@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True, eq=False)

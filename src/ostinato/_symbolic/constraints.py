@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
+from ostinato._records import dataclass
 from ostinato._symbolic.clashes import origins_of
 from ostinato._symbolic.dim import (
     MAX_SIZE,

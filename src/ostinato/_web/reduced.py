@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ostinato._onnx.model import Model
 from ostinato._onnx.subgraphs import subgraphs
 from ostinato._plan.plan import Example, Plan, Target, steps
 from ostinato._plan.schema import FORMAT_VERSION
+from ostinato._records import dataclass
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._runtime.compiled.opening import open_for_target
 from ostinato._storage.bundle import weight_keys

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ostinato._codegen.vector.loops import Machine
 from ostinato._plan.plan import Target
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

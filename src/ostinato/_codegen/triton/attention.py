@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from ostinato._codegen.backend import Bucket
@@ -26,6 +26,7 @@ from ostinato._dtypes import DType
 from ostinato._ir.kernel import Attention, Axes, Read, free_axes
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const, Expr, masked
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, ceil_divide, minimum, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find, terms_in

@@ -7,9 +7,9 @@ mean error is a tenth, which is enough to rank tiles.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from ostinato._codegen.triton.chip import Chip
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Protocol, TypeAlias
 
@@ -17,6 +17,7 @@ from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue
 from ostinato._parallel import copy
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.memo import memoized

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from ostinato._codegen.backend import Bucket
@@ -15,6 +14,7 @@ from ostinato._codegen.triton.softmax import Piece, block_of, locate, logits, pr
 from ostinato._codegen.triton.source import Value
 from ostinato._ir.kernel import Attention
 from ostinato._ir.scalar import holds
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, ceil_divide, power_of_two
 from ostinato._symbolic.index import volume
 

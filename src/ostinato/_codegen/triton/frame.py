@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.expressions import Expressions
@@ -19,6 +18,7 @@ from ostinato._ir.kernel import Buffer, Cell, Contraction, Kernel, Size, WithPro
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply
 from ostinato._plan.plan import Program, Variant
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, bounds, product
 from ostinato._symbolic.term import find, walk
 

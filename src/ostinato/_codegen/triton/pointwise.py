@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from ostinato._codegen.backend import Bucket
@@ -15,6 +14,7 @@ from ostinato._codegen.triton.indices import divides
 from ostinato._heuristics import typical
 from ostinato._ir.kernel import Axes, Pointwise, Read, Reduction, Serial, free_axes, in_symbols
 from ostinato._ir.scalar import Computed, Expr
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, bounds, ceil_divide, known_factor, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.memo import memoized

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 from ostinato._codegen.backend import Bucket
@@ -13,6 +12,7 @@ from ostinato._codegen.triton.operators import combiner, operation
 from ostinato._codegen.triton.source import TileAxis, Value, shape_of
 from ostinato._ir.kernel import Reduction, Rowwise, Scan
 from ostinato._ir.scalar import Accumulator
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import bounds, ceil_divide, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find

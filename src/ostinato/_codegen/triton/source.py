@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis
 
 

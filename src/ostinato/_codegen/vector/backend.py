@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache, partial
 from typing import Any
 
@@ -52,6 +52,7 @@ from ostinato._ir.kernel import (
 from ostinato._ir.operators import Op
 from ostinato._ir.schedule import Launch, Packings
 from ostinato._plan.plan import Program, Variant
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from ostinato._codegen.vector.costs import size_hint
 from ostinato._codegen.vector.loops import Machine
@@ -13,6 +12,7 @@ from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.kernel import Axes
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide
 from ostinato._symbolic.index import volume
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from ostinato._codegen.vector.loops import ADDRESS, NOTHING, Block, Code, If, Instruction, Loop, Machine, Type
 from ostinato._dtypes import DType
 from ostinato._ir.operators import COMPARISONS, Op
+from ostinato._records import dataclass
 
 _MAY_FAULT = frozenset({Code.LOAD, Code.LOAD_PAIRS, Code.GATHER, Code.STORE})
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,7 @@ from ostinato._ir import elementary
 from ostinato._ir.kernel import Buffer, Read, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Checked, Const, Expr, Holds, Index, Mask, undecided
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, product, terms, total
 from ostinato._symbolic.index import stride
 from ostinato._symbolic.term import postorder, substitute

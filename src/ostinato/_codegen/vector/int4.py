@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Buffer, QuantizedMatMul
 from ostinato._ir.scalar import Accumulator, Expr
 from ostinato._ir.schedule import Packings
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, ceil_divide, evaluate
 from ostinato._symbolic.index import extents, point_at, ravel, volume
 from ostinato._symbolic.term import substitute

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.int4 import FLOAT, VECTORS, PackedWeights, Run
@@ -14,6 +13,7 @@ from ostinato._codegen.vector.nests import sweep
 from ostinato._codegen.vector.tile import accumulate, tallest
 from ostinato._ir.kernel import Buffer, QuantizedMatMul, Store
 from ostinato._ir.scalar import Expr, scalar
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.emitter import Emitter, as_expr, read
@@ -21,6 +20,7 @@ from ostinato._ir.arithmetic import round_even, where
 from ostinato._ir.kernel import Buffer, QuantizedMatMul, Reduction, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, power_of_two
 from ostinato._symbolic.index import volume
 

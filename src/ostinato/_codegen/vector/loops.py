@@ -6,12 +6,13 @@ may be used by whatever follows it in its block, at any depth. Values leave a bl
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ far larger than every pixel in one output's own window, or is not finite, the sq
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from ostinato._codegen.vector import costs
@@ -23,6 +23,7 @@ from ostinato._ir.arithmetic import greater, lesser, where
 from ostinato._ir.kernel import Axes, Buffer, Reduction, Store
 from ostinato._ir.operators import Op, widen
 from ostinato._ir.scalar import Accumulator, Expr, holds
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Extremum, less_than
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.term import substitute

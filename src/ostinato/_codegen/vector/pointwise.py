@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.borders import Stores, interior, sweep_split, updates
@@ -16,6 +15,7 @@ from ostinato._codegen.vector.shuffles import is_short
 from ostinato._codegen.vector.transposition import transposable_reads, with_transposed_reads
 from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
 from ostinato._ir.scalar import Computed
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import (
     Axis,
     Dim,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
 
@@ -22,6 +21,7 @@ from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Buffer, Read, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, masked, scalar
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Extremum, always, at_most, bounds, known_factor, less_than
 from ostinato._symbolic.index import extents, loops, point_at, ravel, stride, volume
 from ostinato._symbolic.term import substitute

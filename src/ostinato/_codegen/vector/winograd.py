@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.operators import widen
 from ostinato._ir.scalar import Accumulator, Expr, masked, undecided
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, ceil_divide, less_than
 from ostinato._symbolic.index import extents, loops, ravel, stride, volume
 from ostinato._symbolic.term import substitute

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from ostinato._ir.scalar import Expr
 from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Target, Variant
 from ostinato._plan.webgpu import PIECE_BYTES, SOFTWARE
+from ostinato._records import dataclass
 from ostinato._symbolic.term import walk
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ostinato._codegen.wgsl.printer import Printer
+from ostinato._records import dataclass
 
 # The smallest subgroup that WebGPU allows.
 _FEWEST_LANES = 4

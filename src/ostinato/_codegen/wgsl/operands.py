@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from ostinato._codegen.wgsl.vectorization import LANES, constant_part, is_multip
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Axes, Buffer, Contraction, QuantizedMatMul, Read
 from ostinato._ir.scalar import Expr, masked
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Symbol, bounds, ceil_divide, less_than, minimum, product, terms, total
 from ostinato._symbolic.index import loops, point_at, ravel, volume
 from ostinato._symbolic.term import substitute

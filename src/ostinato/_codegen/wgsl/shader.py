@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from ostinato._codegen.backend import bindings_for
 from ostinato._codegen.wgsl import library
@@ -15,6 +14,7 @@ from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Buffer
 from ostinato._plan.plan import Program, Target, Variant
 from ostinato._plan.webgpu import DEFAULT_BINDINGS, ENABLE_SUBGROUPS, MANY_BINDINGS, PIECE_BYTES, SOFTWARE
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim, bounds, ceil_divide, minimum
 
 # A dimension of a grid holds at most 65,535 workgroups, so they are counted in rows of this many.

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ostinato._codegen.wgsl.printer import Printer
 from ostinato._codegen.wgsl.shader import entry_point
 from ostinato._codegen.wgsl.tiling import WORKGROUP_VECTORS, Tiling
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._symbolic.index import unravel
 

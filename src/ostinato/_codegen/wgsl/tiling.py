@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ostinato._dtypes import Array
 from ostinato._plan.webgpu import SOFTWARE
+from ostinato._records import dataclass
 from ostinato._symbolic.memo import memoized
 
 # A workgroup has 16 KiB of memory, in vectors.

@@ -9,7 +9,7 @@ one row, and otherwise it is *mixed*. Whatever the analysis cannot follow is mix
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -29,6 +29,7 @@ from ostinato._ir.primitives import (
 )
 from ostinato._ir.scalar import Checked, Computed, Expr
 from ostinato._ir.tensor import Literal, Load, Map, Reduce, Tensor, Value
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, Symbol, always, exact_quotient, less_than
 from ostinato._symbolic.index import at, axes_of, symbols
 from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in

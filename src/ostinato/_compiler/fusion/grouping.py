@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from ostinato._compiler.context import Context
@@ -19,6 +19,7 @@ from ostinato._ir.loops import invert
 from ostinato._ir.primitives import Attention, Convolution, GroupedMatMul, MatMul, QuantizedMatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.index import MAX_NESTING, at, extents, loops, nesting, volume
 from ostinato._symbolic.term import find, walk

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ostinato._ir.kernel import Buffer, Read
 from ostinato._ir.kernel_graph import BufferTable, View
 from ostinato._ir.scalar import Expr, Mask
 from ostinato._ir.tensor import Tensor, Value
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, product
 from ostinato._symbolic.index import at, axes_of, loops, ravel, stride
 from ostinato._symbolic.term import find

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from heapq import heappop, heappush
 from itertools import takewhile
 from typing import TypeVar
@@ -13,6 +13,7 @@ from ostinato._compiler.fusion.layout import Place
 from ostinato._compiler.fusion.tasks import CallTask, KernelTask, Task
 from ostinato._ir.graph import Graph
 from ostinato._ir.tensor import Value
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition
 from ostinato._symbolic.index import symbols
 

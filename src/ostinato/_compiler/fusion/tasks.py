@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -31,6 +31,7 @@ from ostinato._ir.kernel_graph import View, memory_type
 from ostinato._ir.primitives import Concatenation, Fixpoint, Recurrence, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Computed, Const, Expr, masked
 from ostinato._ir.tensor import Constant, Literal, Load, Map, Reduce, Tensor, Value
+from ostinato._records import dataclass
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, loops, nesting, ravel, symbols, volume
 from ostinato._symbolic.term import Term, find, transform
 

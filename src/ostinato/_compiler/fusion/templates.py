@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,6 +41,7 @@ from ostinato._ir.primitives import (
 )
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, undecided
 from ostinato._ir.tensor import Load, Reduce, Tensor
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, evaluate
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, extents, loops, nesting, ravel, volume
 from ostinato._symbolic.term import find, substitute

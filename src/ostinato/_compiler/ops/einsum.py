@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from ostinato._compiler.ops.common import common_type
 from ostinato._compiler.ops.einsum_path import Label, contraction_path
@@ -13,6 +12,7 @@ from ostinato._compiler.ops.registry import lowers
 from ostinato._errors import InvalidGraph
 from ostinato._ir.primitives import matmul
 from ostinato._ir.tensor import Tensor, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import broadcast_size
 from ostinato._symbolic.dim import Dim, product
 

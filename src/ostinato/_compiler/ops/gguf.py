@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from ostinato._ir.arithmetic import where
 from ostinato._ir.elementary import from_float16_bits
 from ostinato._ir.scalar import Expr, position, within
 from ostinato._ir.tensor import Tensor, constant, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, less_than
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

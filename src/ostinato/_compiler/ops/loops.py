@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NoReturn
 
 from ostinato._compiler.ops.scope import Scope, parameter
@@ -13,6 +13,7 @@ from ostinato._ir.graph import Loop, SymbolicType, type_of
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const
 from ostinato._ir.tensor import Map, Tensor, Value, full
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition, Unreachable, collecting, current, require
 from ostinato._symbolic.dim import (
     MAX_SIZE,

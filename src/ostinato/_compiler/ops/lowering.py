@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ostinato._compiler.ops.registry import NEWEST_OPSETS
 from ostinato._compiler.ops.scope import Scope, check_known, parameter
@@ -15,6 +15,7 @@ from ostinato._ir.tensor import Tensor, Value
 from ostinato._onnx.model import Declaration, Model
 from ostinato._onnx.model import Graph as ModelGraph
 from ostinato._plan.plan import Example
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import (
     Condition,
     Constraints,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ostinato._compiler.ops import activations as functions
@@ -18,6 +17,7 @@ from ostinato._ir.arithmetic import clamp, tanh, where
 from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, require_same
 from ostinato._symbolic.dim import Dim, Symbol
 

@@ -15,11 +15,11 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.memo import memoized
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -31,6 +31,7 @@ from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, position, scalar, within
 from ostinato._ir.shape_values import dim_of, dims_of, floats_of
 from ostinato._ir.tensor import Tensor, elementwise, reduce_over, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import assume, assume_same, decide, require, specialize
 from ostinato._symbolic.dim import (
     MAX_SIZE,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ from ostinato._ir.instructions import RUN_NUMBERS, Origin
 from ostinato._ir.tensor import Literal, Map, Parameter, Tensor, Value, constant
 from ostinato._onnx import model
 from ostinato._onnx.limits import MAX_ELEMENTS, MAX_RANK
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Constraints
 from ostinato._symbolic.dim import MAX_SIZE, Symbol
 from ostinato._symbolic.index import symbols

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ostinato._compiler.ops.common import counted, one_of, positive
 from ostinato._ir.scalar import Mask, inside_of
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import decide, require
 from ostinato._symbolic.dim import Dim, Shape, ceil_divide, maximum, minimum
 

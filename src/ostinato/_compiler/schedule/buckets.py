@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ostinato._codegen.backend import Backend, Bucket, Hardware, SizeName
@@ -11,6 +11,7 @@ from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.kernel import Buffer, Kernel, in_symbols
 from ostinato._ir.schedule import Case, Launch, Limits
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, bounds, known_factor
 
 Sizes = Mapping[SizeName, Dim]

@@ -7,7 +7,7 @@ one combines their results in a fixed order. Either way, lanes follow the axis t
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ostinato._codegen.backend import Bucket, Hardware
 from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive, up_to, within
@@ -26,6 +26,7 @@ from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import identity
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._ir.schedule import Case, Launch
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Axis, Dim, bounds, ceil_divide, less_than
 from ostinato._symbolic.index import extents, loops, ravel, stride, volume
 from ostinato._symbolic.term import Term, find, substitute, transform

@@ -9,7 +9,7 @@ the result then reduces its own run of them, in order. A long run is taken in pi
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
 
@@ -25,6 +25,7 @@ from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import Checked, Computed, Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, bounds, ceil_divide, less_than, maximum, minimum, product
 from ostinato._symbolic.index import at, axes_of, extents, loops, ravel, unravel, volume
 from ostinato._symbolic.term import transform

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ from ostinato._ir.operators import Op
 from ostinato._ir.primitives import ArgSort, Scatter, Write, unwritten
 from ostinato._ir.scalar import Computed, Expr, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import (
     MAX_SIZE,
     Dim,

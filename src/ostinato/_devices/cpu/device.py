@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from ostinato._dtypes import Array
 from ostinato._errors import EPFail
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program, Slot, Target
+from ostinato._records import dataclass
 
 _ALIGNMENT = 64
 # A large input lies just past the start of a page. Stores a little further into theirs would stall its loads.

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -17,6 +16,7 @@ from ostinato._devices.cuda.memory import Memory
 from ostinato._devices.device import Work
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program
+from ostinato._records import dataclass
 
 # Triton gives every kernel two more pointers than its source shows, to scratch memory that ours do not use.
 _HIDDEN_ARGUMENTS = (0, 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from ostinato._devices.array_pool import ArrayPool
 from ostinato._devices.cuda.driver import Context, checked
 from ostinato._devices.device import address_of
 from ostinato._dtypes import Array
+from ostinato._records import dataclass
 
 # A gather from an empty table reads its first row before it reports the fault.
 _LEAST_BYTES = 256

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 from ostinato._devices.device import Description
@@ -13,6 +12,7 @@ from ostinato._devices.webgpu.queue import WebGpuQueue
 from ostinato._dtypes import Array
 from ostinato._plan.plan import Program, Slot, Target
 from ostinato._plan.webgpu import PIECE_BYTES
+from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

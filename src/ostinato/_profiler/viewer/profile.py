@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ostinato._errors import InvalidArgument, NoSuchFile
+from ostinato._records import dataclass
 
 TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
 SHORTEST, LONGEST = "min_time (ns)", "max_time (ns)"

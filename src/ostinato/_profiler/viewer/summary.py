@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 
 from ostinato._profiler.viewer.profile import (
@@ -20,6 +20,7 @@ from ostinato._profiler.viewer.profile import (
     Route,
     is_number,
 )
+from ostinato._records import dataclass
 
 # Proton counts operations apart for each width of operand.
 _OPERATIONS = re.compile(rf"{FLOPS}(8|16|32|64)?")

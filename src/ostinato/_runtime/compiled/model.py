@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument
@@ -15,6 +15,7 @@ from ostinato._onnx.subgraphs import producers
 from ostinato._plan.plan import Example, Plan, Program, Target, steps
 from ostinato._plan.signature import Signature
 from ostinato._plan.webgpu import BOUNDS_CHECKED
+from ostinato._records import dataclass
 from ostinato._runtime.compiled.ahead import BuildAhead
 from ostinato._runtime.compiled.compiling import Draft, build_binaries, compile_plan, draft_of
 from ostinato._runtime.compiled.metric import metric_model

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ostinato._compiler.ops.common import along, common_type, one_of, positive, replaced, shape_of
@@ -19,6 +17,7 @@ from ostinato._ir.arithmetic import where
 from ostinato._ir.primitives import QuantizedMatMul
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Constant, Map, Tensor, constant, full, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import require, require_same, specialize
 from ostinato._symbolic.dim import Dim, at_most, ceil_divide
 

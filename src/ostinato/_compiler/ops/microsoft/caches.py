@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ostinato._compiler.ops.common import chosen, common_type, one_of, replaced, require_shape, shape_of, widened
@@ -16,6 +15,7 @@ from ostinato._ir.arithmetic import clamp, equal, greater, round_even, where
 from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import position, scalar
 from ostinato._ir.tensor import Tensor, full, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, decide, decide_same, require, require_same
 from ostinato._symbolic.dim import Dim, at_most, indicator, less_than, maximum, minimum, product
 from ostinato._symbolic.index import axes_of

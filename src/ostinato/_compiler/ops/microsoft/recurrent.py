@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ostinato._compiler.ops.common import moved_axis, shape_of
@@ -15,6 +14,7 @@ from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import clamp, round_even, where
 from ostinato._ir.scalar import Expr, holds, position, scalar
 from ostinato._ir.tensor import Tensor, tabulate
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim
 
 

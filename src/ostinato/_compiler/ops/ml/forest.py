@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from ostinato._ir.arithmetic import equal, where
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._ir.tensor import Load, Map, Tensor, constant, contents_of, reduce_over
+from ostinato._records import dataclass
 from ostinato._symbolic.constraints import require
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.term import find

@@ -9,7 +9,6 @@ each tree is. Slot 0 is where all end, and it follows itself.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from ostinato._ir.primitives import fixpoint
 from ostinato._ir.scalar import Computed, Expr, scalar
 from ostinato._ir.tensor import Tensor, constant, full, tabulate
 from ostinato._lazy import cached_property
+from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape
 
 # How a feature may compare with a threshold. A node's test is the set of these for which it takes its true branch.
