@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from ostinato._compiler.pipeline import compile_model
+from ostinato._onnx.reader import read_model
+from ostinato._plan.plan import steps
 from tests.compiler.test_fusion import CUDA_TARGET, operators
 from tests.compiler.test_horizontal import projection
 from tests.support import agree, build, normal
@@ -37,3 +40,14 @@ def test_a_kernel_after_a_product(provider, name, bits):
     model = followed_by(name, bits)
     assert (len(set(map(tuple, operators(model, CUDA_TARGET)))) == 1) == SEQUELS[name][0]
     agree(model, *map(rows_at_places, (1, 19)), provider=provider, tolerance=1e-5)
+
+
+def test_layers_that_check_the_same_places_share_their_kernels():
+    layer = "p{0} = MatMul(x{0}, w)  x{1} = RotaryEmbedding<num_heads = 4>(p{0}, cosines, sines, places)"
+    body = " ".join(layer.format(number, number + 1) for number in range(4))
+    weights = {"w": normal(64, 64), "cosines": normal(30, 8), "sines": normal(30, 8, seed=1)}
+    model = build(
+        f"g (float[1, 1, 64] x0, int64[1, 1] places) => (float[1, 1, 64] x4) {{ {body} }}", opset=23, **weights
+    )
+    plan = compile_model(read_model(model), CUDA_TARGET, {})
+    assert len({step.variants[0].program.key for step in steps(plan)}) == 1

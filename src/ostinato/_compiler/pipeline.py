@@ -24,6 +24,7 @@ from ostinato._compiler.graph_passes.recurrences import match_recurrences
 from ostinato._compiler.graph_passes.signed_bytes import sign_bytes
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
 from ostinato._compiler.graph_passes.strings import move_strings_to_host
+from ostinato._compiler.kernel_passes.checks import share_checks
 from ostinato._compiler.kernel_passes.epilogue import fuse_paired_epilogues
 from ostinato._compiler.kernel_passes.float16 import narrow_to_float16
 from ostinato._compiler.kernel_passes.horizontal import fuse_horizontally
@@ -61,6 +62,7 @@ GRAPH_PASSES: tuple[GraphPass, ...] = (
 )
 KERNEL_PASSES: tuple[KernelPass, ...] = (
     loop_recurrences,
+    share_checks,
     fuse_horizontally,
     fuse_pointwise,
     fuse_paired_epilogues,
