@@ -43,6 +43,12 @@ def test_the_greatest_products_do_not_saturate(weight):
     np.testing.assert_array_equal(session(model).run(None, feed)[0], np.full((3, 16), 255 * 32 * weight))
 
 
+@pytest.mark.parametrize("channels", [3, 6])
+def test_channels_that_fill_no_whole_dot_product(channels, provider):
+    x, filters = integers(U8, 2, channels, 7, 6), Weight(integers(U8, 5, channels, 3, 3))
+    check("ConvInteger", x, filters, U8(77), Weight(U8(5)), provider=provider, pads=[1, 0, 2, 1])
+
+
 def test_each_row_may_have_its_zero_point():
     a, b, zero = integers(U8, 3, 3), integers(U8, 3, 3, seed=1), integers(U8, 3)
     model, feed = node("MatMulInteger", a, b, zero)

@@ -22,9 +22,12 @@ from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Convolution, matmul
-from ostinato._ir.scalar import Const
-from ostinato._ir.tensor import Constant, Literal, Tensor, elementwise, full
-from ostinato._symbolic.dim import product
+from ostinato._ir.scalar import Const, within
+from ostinato._ir.tensor import Constant, Literal, Map, Tensor, elementwise, full, tabulate
+from ostinato._symbolic.dim import less_than, product
+
+# How many steps of depth a dot product of bytes takes at once.
+BUNDLE = 4
 
 
 @lowers("MatMulInteger")
@@ -76,16 +79,30 @@ def centred_convolution(plain: Convolution, x_zero: Tensor | None, filter_zero: 
     """A convolution of bytes, as if each operand's zero point had been subtracted first."""
     x_zero, (filters, filter_zero) = _offset(plain.input, x_zero), _as_signed(plain.filters, filter_zero)
     plain = replace(plain if x_zero is None else with_padded_input(plain, only_element(x_zero)), filters=filters)
-    y: Tensor = plain
+    y = _in_whole_bundles(plain)
     (count, *each), groups = filters.shape, plain.groups
     if filter_zero is not None:
-        sums: Tensor = replace(plain, shape=replaced(y.shape, 1, groups), filters=full(DType.int8, (groups, *each), 1))
+        ones = full(DType.int8, (groups, *each), 1)
+        sums = _in_whole_bundles(replace(plain, shape=replaced(y.shape, 1, groups), filters=ones))
         y -= spread(filter_zero, y, 1, 0, "w_zero_point") * along(sums, 1, count, lambda i: i // (count // groups))
     if x_zero is not None:
         own_zero = None if filter_zero is None else spread(filter_zero, filters, 0, 0, "w_zero_point")
         sums = _centred_sum(filters, own_zero, range(1, filters.rank))
         y = with_bias(y, -x_zero.reshape(()) * sums.reshape([count]))
     return y
+
+
+def _in_whole_bundles(plain: Convolution) -> Tensor:
+    """Adds channels of zeros, as to an image's three, so that dot products can take a bundle of them at a time."""
+    channels = plain.filters.shape[1]
+    if plain.groups != 1 or not isinstance(channels, int) or channels < BUNDLE - 1 or not channels % BUNDLE:
+        return plain
+
+    def filled(x: Tensor) -> Tensor:
+        shape = replaced(x.shape, 1, channels + -channels % BUNDLE)
+        return tabulate(x.dtype, shape, lambda *index: within([less_than(index[1], channels)], x[index], 0))
+
+    return replace(plain, input=filled(plain.input), filters=filled(plain.filters))
 
 
 @lowers("QLinearConv")
@@ -145,6 +162,8 @@ def _as_signed(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 
 def _is_all(x: Tensor, number: int) -> bool:
+    if isinstance(x, Map) and x.is_view:
+        return _is_all(x.operands[0], number)
     if isinstance(x, Constant):
         return bool(np.all(x.data.array == number))
     return isinstance(x, Literal) and all(isinstance(each, Const) and each.value == number for each in x.elements)
