@@ -31,11 +31,14 @@ def quantized(product, shape, zero, weights, weight_zero, axis=0, x_scale=0.03):
 
 
 PADDED = "y = Conv<pads = [2, 0, 1, 1], strides = [2, 1]>(a, b)"
+SCALES = abs(normal(20)) / 20
 IN_BYTES = {
     "symmetric": ("y = MatMul(a, b)", (5, 32), I8(0), integers(I8, 32, 20), I8(0)),
     "batched": ("y = MatMul(a, b)", (2, 5, 32), U8(120), integers(I8, 32, 20), np.zeros(20, I8), 1),
     "unsigned": ("y = Gemm<transB = 1>(a, b)", (5, 32), I8(-7), integers(U8, 20, 32), integers(U8, 20)),
     "transposed": ("c = Transpose(a)  y = MatMul(c, b)", (32, 3), U8(9), integers(I8, 32, 1), I8(5)),
+    "by row": ("c = Transpose(a)  y = MatMul(c, b)", (32, 20), integers(U8, 20), integers(I8, 32, 3), I8(0), 0, SCALES),
+    "stacked": ("y = MatMul(a, b)", (4, 2, 5, 32), U8(3), integers(I8, 2, 32, 6), integers(I8, 2)),
     "padded": (PADDED, (2, 8, 7, 6), I8(-128), integers(I8, 12, 8, 3, 2), np.zeros(12, I8)),
     "grouped": ("y = Conv<group = 2>(a, b)", (1, 16, 5, 6), U8(77), integers(U8, 6, 8, 3, 3), integers(U8, 6)),
     "upsampled": ("y = ConvTranspose<strides = [2, 2]>(a, b)", (1, 8, 3, 4), U8(99), integers(I8, 8, 5, 4, 4), I8(0)),

@@ -12,7 +12,7 @@ import numpy as np
 
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
-from ostinato._compiler.ops.integer_products import centred_convolution, integer_product
+from ostinato._compiler.ops.integer_products import BUNDLE, centred_convolution, integer_product
 from ostinato._dtypes import DType
 from ostinato._heuristics import FEW_CHANNELS
 from ostinato._ir.graph import Graph
@@ -22,14 +22,12 @@ from ostinato._ir.scalar import Apply, Const, Expr, scalar
 from ostinato._ir.tensor import Load, Map, Tensor, Value, contents_of, tabulate
 from ostinato._symbolic.constraints import Constraints, Facts, collecting
 from ostinato._symbolic.dim import Axis, Shape, bounds, product
-from ostinato._symbolic.index import at, extents
+from ostinato._symbolic.index import at
 from ostinato._symbolic.term import find
 
 _BYTES = (DType.int8, DType.uint8)
 # So many products of two differences of bytes always fit an int32.
 _DEEPEST = 2**31 // 255**2
-# Dot products take up to this many steps of depth at once.
-_BUNDLE = 4
 
 
 class _Quantized(NamedTuple):
@@ -39,11 +37,17 @@ class _Quantized(NamedTuple):
     zero: Expr
     scale: Expr
 
-    def tensors(self, axes: Shape, shape: Shape) -> tuple[Tensor, Tensor]:
-        """The codes, and the zero point as a scalar or a vector."""
-        dtype, channel = self.code.tensor.dtype, find(self.zero, Axis)
-        codes = tabulate(dtype, shape, lambda *index: at(self.code, axes, index))
-        return codes, tabulate(dtype, extents(channel), lambda *index: at(self.zero, channel, index))
+    def tensors(self, x: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+        """The codes and the zero points of `x`. The codes have all of its last `kept` axes."""
+        dtype = self.code.tensor.dtype
+        return _unbroadcast(self.code, dtype, x, kept), _unbroadcast(self.zero, dtype, x, 0)
+
+
+def _unbroadcast(element: Expr, dtype: DType, x: Tensor, kept: int) -> Tensor:
+    """An expression in a tensor's axes, as a tensor that has size 1 along those that it does not use."""
+    used = *find(element, Axis), *x.axes[x.rank - kept :]
+    shape = [size if axis in used else 1 for axis, size in zip(x.axes, x.shape)]
+    return tabulate(dtype, shape, lambda *index: at(element, x.axes, index))
 
 
 def use_integer_products(graph: Graph, context: Context) -> Graph:
@@ -61,7 +65,7 @@ def use_integer_products(graph: Graph, context: Context) -> Graph:
 
 def _gains(value: MatMul | Convolution, hardware: Hardware) -> bool:
     depth, *window = value.left.shape[-1:] if isinstance(value, MatMul) else value.filters.shape[1:]
-    if not isinstance(depth, int) or depth % _BUNDLE or depth < FEW_CHANNELS:
+    if not isinstance(depth, int) or depth % BUNDLE or depth < FEW_CHANNELS:
         return False
     is_winograd = isinstance(value, Convolution) and window == [3, 3] and value.strides == value.dilations == (1, 1)
     rival = hardware.winograd_speedup if is_winograd else 1
@@ -69,14 +73,12 @@ def _gains(value: MatMul | Convolution, hardware: Hardware) -> bool:
 
 
 def _product(value: MatMul) -> Tensor:
-    *_, depth, column = value.right.axes
-    left, right = _quantized(value.left, ()), _quantized(value.right, (column,))
-    if not (left and right and right.code.tensor.is_constant and _uses_only(right.code, (depth, column))):
+    *batch, row, column = value.axes
+    left, right = _quantized(value.left, (*batch, row)), _quantized(value.right, (*batch, column))
+    if not (left and right and right.code.tensor.is_constant):
         return value
-    a, a_zero = left.tensors(value.left.axes, value.left.shape)
-    b, b_zero = right.tensors((depth, column), value.right.shape[-2:])
-    sums = integer_product(a, b, a_zero, b_zero)
-    return _scaled(value, sums, left.scale * at(right.scale, [column], value.axes[-1:]))
+    (a, a_zero), (b, b_zero) = left.tensors(value.left, value.rank), right.tensors(value.right, 2)
+    return _scaled(value, integer_product(a, b, a_zero, b_zero), left.scale * right.scale)
 
 
 def _convolution(value: Convolution) -> Tensor:
@@ -84,9 +86,9 @@ def _convolution(value: Convolution) -> Tensor:
     left, right = _quantized(value.input, ()), _quantized(value.filters, (channel,))
     if not (left and right and value.filters.is_constant):
         return value
-    x, x_zero = left.tensors(value.input.axes, value.input.shape)
-    filters, filter_zero = right.tensors(value.filters.axes, value.filters.shape)
-    sums = centred_convolution(replace(value, dtype=DType.int32, input=x, filters=filters), x_zero, filter_zero)
+    (x, x_zero), (filters, zero) = left.tensors(value.input, value.rank), right.tensors(value.filters, value.rank)
+    plain = replace(value, dtype=DType.int32, input=x, filters=filters)
+    sums = centred_convolution(plain, x_zero, zero.reshape([zero.size]))
     return _scaled(value, sums, left.scale * at(right.scale, [channel], value.axes[1:2]))
 
 
@@ -94,18 +96,14 @@ def _scaled(value: Tensor, sums: Tensor, scale: Expr) -> Tensor:
     return Map(value.dtype, value.shape, sums[value.axes].astype(DType.float32) * scale)
 
 
-def _quantized(x: Tensor, channel: Shape) -> _Quantized | None:
-    """The parts of a dequantised tensor, if its scale and its zero point vary along no other axis than `channel`."""
-    match _defined(x[x.axes]):
-        case Apply(DType.float32, Op.MULTIPLY, (steps, scale)):
-            pass
-        case _:
-            return None
-    match _defined(steps):
-        case Apply(_, Op.CAST, (centred,)):
-            centred = _defined(centred)
-        case _:
-            return None
+def _quantized(x: Tensor, free: Shape) -> _Quantized | None:
+    """The parts of a dequantised tensor, if its scale and its zero point vary only along the `free` axes."""
+    steps, scale = _defined(x[x.axes]), scalar(1, DType.float32)
+    if isinstance(steps, Apply) and steps.op is Op.MULTIPLY:
+        steps, scale = _defined(steps.operands[0]), steps.operands[1]
+    if not (isinstance(steps, Apply) and steps.op is Op.CAST):
+        return None
+    centred = _defined(steps.operands[0])
     match centred:
         case Apply(_, Op.SUBTRACT, operands):
             code, zero = map(_defined, operands)
@@ -113,7 +111,7 @@ def _quantized(x: Tensor, channel: Shape) -> _Quantized | None:
             code, zero = centred, scalar(0, DType.int32)
     if not (isinstance(code, Load) and code.tensor.dtype in _BYTES and not code.mask):
         return None
-    is_plain = _fits(zero, code.tensor.dtype) and _uses_only((zero, scale), channel)
+    is_plain = _fits(zero, code.tensor.dtype) and _uses_only((zero, scale), free)
     return _Quantized(code, zero, scale) if is_plain else None
 
 

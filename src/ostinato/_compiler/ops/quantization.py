@@ -38,7 +38,7 @@ def quantize(
     steps = round_even(steps) if dtype.is_integer else steps
     if zero is not None:
         steps += spread(zero, x, axis, block_size, "the zero point").astype(steps.dtype)
-    return converted(_saturated(steps, dtype) if dtype.is_integer else steps, dtype, bool(saturate))
+    return converted(saturated(steps, dtype) if dtype.is_integer else steps, dtype, bool(saturate))
 
 
 @lowers("DequantizeLinear")
@@ -65,7 +65,7 @@ def scale_and_zero(above: Tensor, below: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and the zero point that map the range from `-below` to `above`, extended to 0, onto uint8."""
     above, below = greater(above, 0), greater(below, 0)
     scale = where(equal(above + below, 0), 1, (above + below) / 255)
-    return scale, _saturated(round_even(below / scale), DType.uint8).astype(DType.uint8)
+    return scale, saturated(round_even(below / scale), DType.uint8).astype(DType.uint8)
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block_size: int, name: str) -> Tensor:
@@ -81,7 +81,7 @@ def spread(values: Tensor, x: Tensor, axis: int, block_size: int, name: str) -> 
     return along(values, axis, x.shape[axis], lambda i: i // block_size)
 
 
-def _saturated(steps: Tensor, dtype: DType) -> Tensor:
+def saturated(steps: Tensor, dtype: DType) -> Tensor:
     """NaN becomes the least value."""
     low, high = integer_range(dtype)
     return elementwise(steps.dtype, lambda x: lesser(where(x > low, x, low), high), steps)

@@ -7,11 +7,11 @@ from typing import Any
 
 from ostinato._compiler.ops.common import moved_axis, shape_of
 from ostinato._compiler.ops.microsoft import lowers
-from ostinato._compiler.ops.quantization import quantize_dynamically, scale_and_zero
+from ostinato._compiler.ops.quantization import quantize_dynamically, saturated, scale_and_zero
 from ostinato._compiler.ops.recurrent import Activation, Layer, lstm_over
 from ostinato._compiler.ops.scope import Scope
 from ostinato._dtypes import DType
-from ostinato._ir.arithmetic import clamp, round_even, where
+from ostinato._ir.arithmetic import round_even, where
 from ostinato._ir.scalar import Expr, holds, position, scalar
 from ostinato._ir.tensor import Tensor, tabulate
 from ostinato._records import dataclass
@@ -37,11 +37,11 @@ def quantized_lstm(
     scope: Scope,
     **attributes: Any,
 ) -> list[Tensor]:
-    def centred(codes: Tensor, zero: Tensor, name: str) -> Tensor:
+    def weights(codes: Tensor, zero: Tensor, name: str) -> Tensor:
         shape_of(codes, 3, name)
-        return moved_axis(codes.astype(x.dtype) - _by_column(zero).astype(x.dtype), 1, 2)
+        return moved_axis(_centred(codes, _by_column(zero), x.dtype), 1, 2)
 
-    w, r = centred(w, w_zero, "W"), centred(r, r_zero, "R")
+    w, r = weights(w, w_zero, "W"), weights(r, r_zero, "R")
     w_scale, r_scale = _by_column(w_scale), _by_column(r_scale)
     layer = _QuantizedLayer(x, w, r, bias, lengths, gates=4, w_scale=w_scale, r_scale=r_scale, **attributes)
     return lstm_over(layer, scope, initial_h, initial_c, peepholes, input_forget)
@@ -51,7 +51,8 @@ def quantized_lstm(
 class _QuantizedLayer(Layer):
     """The input is rounded to 8 bits over its whole range, and each direction's state over its range at each step.
 
-    Operands are floats with their zero points subtracted. Such small integers are exact even in TF32.
+    Operands are floats with their zero points subtracted. Such small integers are exact even in TF32, and a target
+    that is faster with bytes finds them again.
 
     The rows of a batch share a range, so it matters which of their steps coincide. Going backward, each row starts at
     once from its own end. So the sequences are reversed beforehand, and every direction then runs forward.
@@ -66,16 +67,15 @@ class _QuantizedLayer(Layer):
         if self._ends is not None:
             self.x = where(self._times(3) < self._ends.max(0), self.x, 0)
         codes, self._x_scale, zero = quantize_dynamically(self.x)
-        self.x = codes.astype(self.dtype) - zero.astype(self.dtype)
+        self.x = _centred(codes, zero, self.dtype)
 
     def projected(self) -> Tensor:
         return self._turned(super().projected() * (self._x_scale * self.w_scale))
 
     def recurrent(self, capture: Activation, h: Tensor) -> Tensor:
-        scale, code = scale_and_zero(h.max((2, 3)), (-h).max((2, 3)))
-        zero = code.astype(h.dtype)
-        steps = clamp(round_even(h / scale), -zero, 255 - zero)
-        return super().recurrent(capture, steps) * (scale * capture(self.r_scale))
+        scale, zero = scale_and_zero(h.max((2, 3)), (-h).max((2, 3)))
+        codes = saturated(round_even(h / scale) + zero.astype(h.dtype), DType.uint8).astype(DType.uint8)
+        return super().recurrent(capture, _centred(codes, zero, h.dtype)) * (scale * capture(self.r_scale))
 
     def _heard(self, capture: Activation, step: Dim, h: Tensor) -> Tensor:
         """A row that has ended gives zeros, which widen no range."""
@@ -101,6 +101,10 @@ class _QuantizedLayer(Layer):
             return at(position(where(is_backward & (now < end), end - 1 - now, now), self.steps))
 
         return x if self.direction == "forward" else tabulate(x.dtype, x.shape, element)
+
+
+def _centred(codes: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+    return (codes.astype(DType.int32) - zero.astype(DType.int32)).astype(dtype)
 
 
 def _by_column(values: Tensor) -> Tensor:
