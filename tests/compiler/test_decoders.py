@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ from ostinato._compiler.pipeline import compile_model
 from ostinato._devices.cpu import target_for
 from ostinato._onnx.reader import read_model
 from ostinato._plan.plan import Example, SharedBuffer, Target, steps
-from tests.support import assert_close, build, normal, reference, session
+from tests.support import agree, assert_close, build, normal, reference, session
 
 HEADER = """g (T[B, L, 96] x, float[B, 1, L, S] mask, T[B, 1, L, 16] cos, T[B, 1, L, 16] sin,
     int32[B] last, int32 total, T[B, 2, P, 16] past_k, T[B, 2, P, 16] past_v)
@@ -102,6 +103,17 @@ def test_weights_of_few_bits_stay_so_and_are_as_exact_as_onnxruntimes(bits, leve
     assert sum(each.nbytes for each in stored.values()) == 96 * 8 * (4 * bits + 4)
     (exact,), (rounded,) = (reference(model(each)).run(None, feed) for each in (0, level))
     assert_close(ours.run(None, feed), [exact], np.linalg.norm(rounded - exact) / np.linalg.norm(exact) + 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "itemsize"), [(np.float32, 4), (np.float16, 2), (ml_dtypes.bfloat16, 2)])
+def test_scales_take_half_the_bytes_on_the_cpu_only_if_that_changes_none(dtype, itemsize):
+    product = "com.microsoft.MatMulNBits<K = 256, N = 2048, block_size = 32>(x, b, s)"
+    codes = np.random.default_rng(0).integers(0, 256, (2048, 8, 16), np.uint8)
+    scales, stored = normal(2048, 8).astype(dtype).astype(np.float32), {}
+    model = build(f"g (float[N, 256] x) => (float[N, 2048] y) {{ y = {product} }}", b=codes, s=scales)
+    compile_model(read_model(model), target_for("avx2", {}), stored)
+    assert sum(each.nbytes for each in stored.values()) == codes.size + scales.size * itemsize
+    agree(model, {"x": normal(1, 256)}, {"x": normal(5, 256)}, tolerance=1e-6)
 
 
 def test_a_merged_export_starts_its_cache_in_one_branch_and_appends_in_the_other(provider):

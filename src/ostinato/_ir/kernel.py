@@ -65,6 +65,7 @@ class Buffer(Term):
 
     It `is_small` if they are int8 within 64 of zero, as a quantiser leaves them when asked to reduce their range.
     It `fits_bfloat16` if they are float32 whose low halves are all zero, as in a model that was trained in bfloat16.
+    It `fits_float16` if they are the scales or zero points of blocks, as float32 that float16 holds exactly.
     """
 
     is_leaf: ClassVar[bool] = True
@@ -74,6 +75,7 @@ class Buffer(Term):
     constant: bool
     is_small: bool = False
     fits_bfloat16: bool = False
+    fits_float16: bool = False
 
     def __repr__(self) -> str:
         return f"buffer{self.position}"

@@ -105,9 +105,10 @@ class BufferTable:
     def new(self, dtype: DType, size: Dim) -> Buffer:
         return Buffer(next(self._positions), dtype.storage, size, False)
 
-    def constant(self, dtype: DType, array: Array, fits_bfloat16: bool = False) -> Buffer:
+    def constant(self, dtype: DType, array: Array, fits_bfloat16: bool = False, fits_float16: bool = False) -> Buffer:
         is_small = dtype is DType.int8 and array.min(initial=0) >= -64 and array.max(initial=0) <= 64
-        buffer = Buffer(next(self._positions), dtype.storage, array.size, True, bool(is_small), fits_bfloat16)
+        facts = bool(is_small), fits_bfloat16, fits_float16
+        buffer = Buffer(next(self._positions), dtype.storage, array.size, True, *facts)
         self.contents[buffer] = np.ascontiguousarray(array).reshape(-1).view(memory_type(dtype))
         return buffer
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.indices import Lane
-from ostinato._codegen.vector.loops import Code
+from ostinato._codegen.vector.loops import Code, Machine
 from ostinato._codegen.vector.nests import merged, shared, sweep
 from ostinato._codegen.vector.panels import stored, stored_type
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
@@ -52,9 +52,13 @@ class PackedWeights:
     """
 
     kernel: QuantizedMatMul
-    lanes: int
+    machine: Machine
     bundle: int
     point: Dim = 0
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes()
 
     @property
     def columns(self) -> int:
@@ -102,8 +106,13 @@ class PackedWeights:
     def packings(self) -> Packings:
         tables = filter(None, (self.kernel.scales, self.kernel.zeros))
         return {self.kernel.codes.position: self._pack_codes} | {
-            table.position: lambda flat, table=table: self._pack(stored(flat, stored_type(table))) for table in tables
+            table.position: lambda flat, table=table: self._pack(stored(flat, self._stored_type(table)))
+            for table in tables
         }
+
+    def _stored_type(self, table: Buffer) -> DType:
+        """Scales are a fifth of what a token reads, unless they are exact in half the bits."""
+        return DType.float16 if table.fits_float16 and self.machine.has_float16 else stored_type(table)
 
     def _pack(self, table: Array, planes: int = 1) -> Array:
         """From a row for each column to strips, which have all their columns for each index in a row."""
@@ -154,7 +163,7 @@ class PackedWeights:
         plane = kernel.matrices * self.strips * self.runs * words // self.planes
 
         def row(table: Buffer, index: Dim) -> Buffer:
-            whole = code.view(code.element(table, 0), stored_type(table))
+            whole = code.view(code.element(table, 0), self._stored_type(table))
             return code.view(code.element(whole, index * self.width), whole.dtype)
 
         codes = [row(kernel.codes, i % self.planes * plane + (run * words + i) // self.planes) for i in range(words)]

@@ -24,7 +24,7 @@ class FloatArithmetic:
 
     @property
     def weights(self) -> PackedWeights:
-        return PackedWeights(self.kernel, self.machine.lanes(), 1)
+        return PackedWeights(self.kernel, self.machine, 1)
 
     @property
     def height(self) -> int:

@@ -53,7 +53,7 @@ class IntegerArithmetic:
 
     @property
     def weights(self) -> PackedWeights:
-        return PackedWeights(self.kernel, self.machine.lanes(), 2 if self.dot is Code.PAIR_DOT else 4)
+        return PackedWeights(self.kernel, self.machine, 2 if self.dot is Code.PAIR_DOT else 4)
 
     @property
     def height(self) -> int:

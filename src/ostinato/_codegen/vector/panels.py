@@ -112,6 +112,8 @@ def stored_type(weights: Buffer) -> DType:
 
 def stored(weights: Array, dtype: DType) -> Array:
     """Flat weights in their `stored_type`."""
+    if dtype is DType.float16:
+        return weights.astype(np.float16, copy=False)
     return weights.view(np.uint16)[1::2] if dtype is DType.bfloat16 and weights.dtype == np.float32 else weights
 
 

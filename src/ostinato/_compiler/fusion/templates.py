@@ -195,7 +195,10 @@ def _quantized_matmul(tensor: QuantizedMatMul, memory: Memory) -> KernelTemplate
         source = memory.arranged(source, row_major(tensor.rank))
 
     def table(operand: Tensor) -> Buffer:
-        return _own_weights(_read(memory.placement(operand), operand.axes), loops(operand.axes), memory).buffer
+        buffer = _own_weights(_read(memory.placement(operand), operand.axes), loops(operand.axes), memory).buffer
+        if buffer.constant and not buffer.fits_bfloat16 and _fits_float16(contents := memory.buffers.contents[buffer]):
+            return memory.buffers.constant(buffer.dtype, contents, fits_float16=True)
+        return buffer
 
     tables = table(tensor.codes), table(tensor.scales), None if tensor.zeros is None else table(tensor.zeros)
     left, block = _read(source, (*rows, depth)), evaluate(depth.extent // tensor.scales.shape[1], {})
@@ -273,6 +276,12 @@ def _fits_bfloat16(weights: Array) -> bool:
     """Checks the first few weights first, which is enough to rule out most arrays."""
     parts = (weights[:_GLANCE], weights) if weights.dtype == np.float32 else ()
     return bool(parts) and not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts)
+
+
+def _fits_float16(weights: Array) -> bool:
+    parts = (weights[:_GLANCE], weights) if weights.dtype == np.float32 else ()
+    with np.errstate(over="ignore"):
+        return bool(parts) and all(np.array_equal(part.astype(np.float16), part) for part in parts)
 
 
 def _attention(tensor: Attention, memory: Memory, inline: Callable[[Any], Any]) -> KernelTemplate:
