@@ -13,11 +13,7 @@ function feedOf(tokens) {
 /** The milliseconds that it takes. */
 export async function load(sessionOptions, threads) {
   Object.assign(env, { allowLocalModels: true, allowRemoteModels: false, localModelPath: "/", useBrowserCache: false });
-  const { wasm } = env.backends.onnx;
-  wasm.numThreads = threads;
-  // The same binaries, from this server.
-  for (const [kind, url] of Object.entries(wasm.wasmPaths ?? {})) wasm.wasmPaths[kind] = url.replace(/.*\//, "/peer/");
-  env.useWasmCache = false;
+  Object.assign(env.backends.onnx.wasm, { numThreads: threads, wasmPaths: "/peer/" });
   tokenizer = await AutoTokenizer.from_pretrained("model");
   const start = performance.now();
   const options = { device: "wasm", dtype: "fp32", subfolder: "", session_options: sessionOptions };
@@ -43,7 +39,7 @@ export async function logitsAfter(tokens) {
     const cache = Object.entries(outputs ?? {}).filter(([name]) => name !== "logits");
     const past_key_values = Object.fromEntries(cache.map(([name, x]) => [name.replace("present", "past_key_values"), x]));
     const { input_ids } = feedOf(tokens.slice(end - 1, end));
-    outputs = await model({ ...feedOf(tokens.slice(0, end)), input_ids, past_key_values });
+    outputs = await model({ ...feedOf(tokens.slice(0, end)), input_ids, ...(outputs && { past_key_values }) });
   }
   return Array.from(outputs.logits.data);
 }

@@ -1,6 +1,7 @@
 """Times a decoder under transformers.js on WebAssembly, with onnxruntime-web and with the web builds in its place.
 
-The peer is the build of onnxruntime-web that the library loads by default.
+The peer is the library's own version of onnxruntime-web, in its plain WebAssembly build. The build that the library
+loads by default cannot gather from 4-bit embeddings on this provider.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from benchmarks.cases import relative_error
 
 LIBRARY, LIBRARY_VERSION = "@huggingface/transformers", "4.3.2"
 PEER = "onnxruntime-web"
-ENTRIES = {PEER: "/peer/ort.webgpu.min.mjs", "reduced": "/reduced/ostinato.mjs", "full": "/full/ostinato-full.mjs"}
+ENTRIES = {PEER: "/peer/ort.wasm.min.mjs", "reduced": "/reduced/ostinato.mjs", "full": "/full/ostinato-full.mjs"}
 _CALL = "async ([name, ...given]) => (await import('/generation.mjs'))[name](...given)"
 
 

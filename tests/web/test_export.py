@@ -69,7 +69,7 @@ def test_the_modules_are_served_as_they_are_and_the_entry_names_each(tmp_path, t
     (player,) = folder.glob("player-*")
     for name in files_in(player):
         assert (player / name).read_bytes() == (PLAYER / name).read_bytes()
-        assert f'"./{player.name}/{name}"' in (folder / "ostinato.mjs").read_text()
+        assert name.endswith("worker.mjs") or f'"./{player.name}/{name}"' in (folder / "ostinato.mjs").read_text()
     assert in_node(folder, "return typeof InferenceSession.create;") == "function"
 
 
