@@ -118,6 +118,8 @@ SORT_LAUNCHES = 16
 # A scatter reduces a long run of updates in pieces of this many, a power of two, and in at most this many levels.
 RUN_PIECE = 32
 RUN_LEVELS = 3
+# How many steps along a run have their loads in flight together.
+STEPS_IN_FLIGHT = 4
 # What is tried for a sort: the items that are ranked by comparing all pairs, the runs that a round merges, and the
 # items that their minimum stands for.
 SORT_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 2048)

@@ -76,11 +76,11 @@ def test_any_tile_gives_the_same_answer(device, tile, parts):
         check(device, kernel, schedule=with_tile(kernel, device.description.target, tile, parts))
 
 
-@pytest.mark.parametrize("columns", [96, 288])
-def test_a_tile_of_two_panels_covers_each_column_once(device, columns):
+@pytest.mark.parametrize(("width", "columns"), [(96, 96), (96, 288), (80, 240)])
+def test_a_tile_of_panels_covers_each_column_once(device, width, columns):
     kernel = kernels.product(HALF, HALF, rows=70, columns=columns)
-    for each in kernel, kernels.merged_products():
-        check(device, each, 9, schedule=with_tile(each, device.description.target, Tile(64, 96, 32, 4, 3)))
+    for each in [kernel] + [kernels.merged_products()] * (columns == 96):
+        check(device, each, 9, schedule=with_tile(each, device.description.target, Tile(64, width, 32, 4, 3)))
 
 
 @pytest.mark.parametrize("size", [3, 7])

@@ -67,7 +67,7 @@ class TritonBackend:
             prologue_rows=16,
             masks_columns=True,
             packed_rows=256,
-            untiled_cell_rows=8,
+            untiled_cell_rows=4,
             tiles_cells=True,
             unmasked_keys=attention.MANY_KEYS,
         )

@@ -26,8 +26,7 @@ def tiles(kernel: Cell, bucket: Bucket, chip: Chip) -> list[Tile]:
         return [Tile(16, 16, min(depth, 32), 4, 3)]
     few = Tile(16, 16, min(depth, 1024 // dtype.itemsize), 4, 2, sliced=depth >= 64)
     many = Tile(64, 16, min(depth, 256 // dtype.itemsize), 4, 4)
-    extra = [Tile(16, 16, few.depth, 2, 2), Tile(64, 32, min(depth, 128 // dtype.itemsize), 4, 4)]
-    return ([few, many] if bucket.rows <= 32 else [many, few]) + extra
+    return [few, many] if bucket.rows <= 32 else [many, few]
 
 
 def packings(kernel: Cell, chip: Chip) -> Packings:

@@ -49,14 +49,13 @@ def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator
 def _panels(number: str | int, tile: Tile) -> list[tuple[str | int, int]]:
     """The number and width of each of a tile's panels, since Triton's own tiles have powers of two for sides.
 
-    A tile of three such widths has a wide panel and a narrow one. Odd tiles put the narrow one first, to align both.
+    A tile of an odd number of narrow panels has one, and wide ones for the rest. Odd tiles put it first, to align all.
     """
-    if tile.columns % 3:
-        return [(number, tile.columns)]
-    narrow = tile.columns // 3
-    if isinstance(number, int):
-        return [(0, 2 * narrow), (2, narrow)]
-    return [(f"(3 * {number} + 1) // 2", 2 * narrow), (f"3 * {number} + 2 - {number} % 2 * 2", narrow)]
+    narrow = tile.columns & -tile.columns
+    if (count := tile.columns // narrow) == 1:
+        return [(number, narrow)]
+    wide = [(f"({count} * {number} + {1 + 2 * k}) // 2", 2 * narrow) for k in range(count // 2)]
+    return [*wide, (f"{count} * {number} + {count - 1} * (1 - {number} % 2)", narrow)]
 
 
 class _Sum:

@@ -29,6 +29,11 @@ class Tile:
     by_columns: bool = False
     registers: int = 255
 
+    @property
+    def has_panels(self) -> bool:
+        """Whether its width is no power of two. It must then divide the product's."""
+        return self.columns.bit_count() > 1
+
     def spans_depth(self, itemsize: int) -> bool:
         """Whether all of a gemv's threads lie along the depth, so that each has weights of every column."""
         return self.depth * itemsize >= 16 * 32 * self.warps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,15 +10,13 @@ from ostinato._codegen.triton.indices import Indices
 from ostinato._codegen.triton.operators import TAKES_LITERALS, in_memory, literal, operation, type_name, typed
 from ostinato._codegen.triton.source import TileAxis, Value, derived, shape_of
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
+from ostinato._heuristics import STEPS_IN_FLIGHT
+from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes, in_symbols
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Accumulator, Apply, Checked, Const, Expr, Holds, Index, scalar
-from ostinato._symbolic.dim import Dim
+from ostinato._symbolic.dim import Dim, known_factor
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import Term, find, postorder, terms_in, walk
-
-# The steps of a loop whose loads wait for memory together.
-_STEPS_IN_FLIGHT = 2
 
 
 class Loaded(Term):
@@ -141,7 +140,10 @@ class Expressions(Indices):
         self.known.update(zip(reductions, totals))
 
     def _steps(self, reduction: Reduction) -> Iterator[str]:
-        """Yields from inside a loop. A length that is looked up ends it when the last lane is done."""
+        """Yields from inside a loop. A length that is looked up ends it when the last lane is done.
+
+        Such a loop takes a few steps at once, so that their loads wait for memory together.
+        """
         if reduction.length is None:
             with self.loop("step", volume(reduction.axes)) as step:
                 yield step
@@ -152,8 +154,9 @@ class Expressions(Indices):
             self.assign("length", f"tl.minimum({longest}, {self.dim(volume(reduction.axes))})"),
             self.fresh("step"),
         )
-        with self.scope(f"for {step} in tl.range(0, {stop}, loop_unroll_factor={_STEPS_IN_FLIGHT})"):
-            yield self.widened(step)
+        together = math.gcd(known_factor(in_symbols(volume(reduction.axes))), STEPS_IN_FLIGHT)
+        with self.scope(f"for {step} in range(0, {stop}, {together})"):
+            yield from (self.widened(f"{step} + {k}" if k else step) for k in range(together))
 
     def _operands(self, expr: Expr) -> list[Expr]:
         if not isinstance(expr, Apply) or expr in self.known:

@@ -25,6 +25,8 @@ SHAPES = (
     (128, 64, 128, 8, 4),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 6),
+    (128, 160, 128, 8, 3),
+    (128, 160, 128, 8, 5),
     (128, 256, 128, 8, 4),
 )
 _LEAST_RESULTS, _LEAST_DEPTH_BYTES = 1 << 18, 512
@@ -65,10 +67,11 @@ def suit(problem: Problem, chip: Chip) -> bool:
 
 
 def tiles(problem: Problem, chip: Chip) -> Iterator[Tile]:
-    """A tile of two panels must divide the columns."""
     for rows, columns, nbytes, warps, stages in SHAPES:
         tile = Tile(rows, columns, nbytes // problem.itemsize, warps, stages, by_columns=problem.overflows_cache)
-        if tile.depth < 2 * problem.depth and (columns % 3 or (problem.fixed and problem.columns % columns == 0)):
+        if tile.depth < 2 * problem.depth and (
+            not tile.has_panels or (problem.fixed and problem.columns % columns == 0)
+        ):
             yield replace(tile, registers=128) if warps == 8 and occupancy(tile, problem.itemsize, chip) > 1 else tile
 
 
@@ -91,7 +94,7 @@ def microseconds(problem: Problem, tile: Tile, chip: Chip, costs: Costs = FITTED
     epilogue = area * (
         costs.result + costs.wide_result * (problem.itemsize != 2) + costs.operation * problem.operations
     )
-    epilogue += area * costs.panels * (tile.columns % 3 == 0) * (problem.operations > FUNCTION_COST)
+    epilogue += area * costs.panels * tile.has_panels * (problem.operations > FUNCTION_COST)
     work = kilobytes * (multiplying**4 + loading**4) ** 0.25 + epilogue
     # What another block on the same multiprocessor would hide.
     stalls = (

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
-from ostinato._ir.kernel import Attention, Contraction, Kernel, QuantizedMatMul, Read, Reduction, WithPrologue
+from ostinato._ir.kernel import (
+    Attention,
+    Contraction,
+    Kernel,
+    QuantizedMatMul,
+    Read,
+    Reduction,
+    WithPrologue,
+    free_axes,
+)
 from ostinato._ir.scalar import Apply
-from ostinato._symbolic.dim import Axis, Dim, Extremum, minimum, total
+from ostinato._symbolic.dim import Dim, Extremum, minimum, total
 from ostinato._symbolic.index import loops, volume
 from ostinato._symbolic.term import find
 
@@ -20,7 +29,8 @@ def flops(kernel: Kernel) -> Dim:
         case Attention(_, batch, queries, keys, depth, width):
             return 2 * volume((*batch, queries, keys)) * (depth.extent + width.extent)
     operations = (term for term in find(kernel, Apply) + find(kernel, Reduction) if term.dtype.is_float)
-    return total(volume(find(operation, Axis)) for operation in operations)
+    loops_of = (free_axes(each).union(each.axes if isinstance(each, Reduction) else ()) for each in operations)
+    return total(volume(tuple(axes)) for axes in loops_of)
 
 
 def bytes_moved(kernel: Kernel) -> Dim:

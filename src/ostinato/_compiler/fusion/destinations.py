@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ostinato._codegen.backend import Hardware
 from ostinato._compiler.fusion.grouping import Group
-from ostinato._compiler.fusion.layout import Buffers, Order, Place, Placement, innermost, row_major
-from ostinato._compiler.ops.convolution import is_planar
+from ostinato._compiler.fusion.layout import Buffers, Order, Place, Placement, innermost, row_major, takes_planes
 from ostinato._ir.graph import Branch, Graph, HostCall, Result
 from ostinato._ir.primitives import Concatenation, Convolution, Scatter
 from ostinato._ir.tensor import Load, Tensor, Value
@@ -27,6 +27,7 @@ class Destinations:
         arguments: Mapping[Value, Place],
         results: Sequence[Place],
         buffers: Buffers,
+        hardware: Hardware,
     ) -> None:
         self._buffers, self._groups, self._arguments = buffers, groups, arguments
         pairs = dict.fromkeys(zip(graph.results, results))
@@ -34,7 +35,7 @@ class Destinations:
         self.host_names = {value: place for value, place in pairs if isinstance(place, str)}
         self._uses = Counter([*graph.results, *(operand for value in graph.values for operand in value.operands)])
         self._taken = {place.buffer.position for place in arguments.values() if isinstance(place, Placement)}
-        self._orders = _wanted_orders(graph)
+        self._orders = _wanted_orders(graph, hardware)
         self._known = {
             value: place
             for value, place in self.results
@@ -95,10 +96,10 @@ def _shares(place: Place, other: Placement) -> bool:
     return isinstance(place, Placement) and place.buffer.position == other.buffer.position
 
 
-def _wanted_orders(graph: Graph) -> dict[Value, Order]:
+def _wanted_orders(graph: Graph, hardware: Hardware) -> dict[Value, Order]:
     """Most convolutions prefer channels-last inputs. Host functions and the caller need row-major tensors."""
     wanted: dict[Value, Order] = {
-        v.input: row_major(v.rank) if is_planar(v) else innermost(1, v.rank)
+        v.input: row_major(v.rank) if takes_planes(v, hardware) else innermost(1, v.rank)
         for v in graph.values
         if isinstance(v, Convolution)
     }

@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ostinato._codegen.backend import Hardware
+from ostinato._compiler.ops.convolution import is_planar
 from ostinato._dtypes import Array, DType
 from ostinato._heuristics import typical, typical_stride
 from ostinato._ir.graph import is_host_value
 from ostinato._ir.kernel import Buffer, Read
 from ostinato._ir.kernel_graph import BufferTable, View
+from ostinato._ir.primitives import Convolution
 from ostinato._ir.scalar import Expr, Mask
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._records import dataclass
@@ -96,6 +99,11 @@ def row_major(rank: int) -> Order:
 
 def innermost(position: int, rank: int) -> Order:
     return (*(axis for axis in range(rank) if axis != position), position)
+
+
+def takes_planes(convolution: Convolution, hardware: Hardware) -> bool:
+    """Whether its input has the channels first. A GPU's lanes do better with a channel each."""
+    return hardware.streams is not None and is_planar(convolution)
 
 
 def dense_offset(shape: Shape, order: Order) -> Dim:

@@ -69,11 +69,11 @@ class TaskBuilder:
         buffers: Buffers,
         context: Context,
     ) -> None:
-        self.graph, self.buffers = graph, buffers
+        self.graph, self.buffers, self.hardware = graph, buffers, context.hardware
         self.tasks: list[Task] = []
         self.places = dict(zip(graph.parameters, arguments, strict=True))
         groups = group_values(graph, context)
-        self._destinations = Destinations(graph, groups, dict(self.places), destinations, buffers)
+        self._destinations = Destinations(graph, groups, dict(self.places), destinations, buffers, self.hardware)
         self._copies: dict[tuple[Placement, Order], Placement] = {}
         self._provenance = Provenance()
         for value, group in groups.items():

@@ -7,8 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ostinato._compiler.fusion.layout import Buffers, Order, Placement, innermost, order_for, order_like, row_major
-from ostinato._compiler.ops.convolution import is_planar
+from ostinato._codegen.backend import Hardware
+from ostinato._compiler.fusion.layout import (
+    Buffers,
+    Order,
+    Placement,
+    innermost,
+    order_for,
+    order_like,
+    row_major,
+    takes_planes,
+)
 from ostinato._dtypes import Array
 from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
@@ -53,6 +62,7 @@ _GLANCE = 256
 
 class Memory(Protocol):
     buffers: Buffers
+    hardware: Hardware
 
     def placement(self, tensor: Tensor) -> Placement: ...
 
@@ -221,7 +231,9 @@ def _convolution(tensor: Convolution, memory: Memory) -> KernelTemplate:
     order = innermost(1, tensor.rank)
     source = _strided(tensor.input, range(tensor.rank), memory, order)
     width = tensor.input.shape[1]
-    is_long = is_planar(tensor) or typical(tensor.shape[-1]) >= LONG_IMAGE_ROW * typical(window_shape[-1])
+    is_long = takes_planes(tensor, memory.hardware) or typical(tensor.shape[-1]) >= LONG_IMAGE_ROW * typical(
+        window_shape[-1]
+    )
     if tensor.is_depthwise and is_long and source.stride(tensor.rank - 1) == 1:
         order = row_major(tensor.rank)
     elif source.stride(1) != 1 and not (isinstance(width, int) and width < FEW_CHANNELS):

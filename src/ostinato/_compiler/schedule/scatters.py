@@ -17,7 +17,7 @@ from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
 from ostinato._compiler.schedule.sorting import Element, index_of, key_of, least_items
 from ostinato._dtypes import DType
-from ostinato._heuristics import RUN_LEVELS, RUN_PIECE, SORT_LAUNCHES, WINNER_LAUNCHES
+from ostinato._heuristics import RUN_LEVELS, RUN_PIECE, SORT_LAUNCHES, STEPS_IN_FLIGHT, WINNER_LAUNCHES
 from ostinato._ir.arithmetic import equal, greater, lesser, where
 from ostinato._ir.graph import Graph
 from ostinato._ir.operators import Op, identity
@@ -152,7 +152,8 @@ def _by_runs(updates: _Updates, hardware: Hardware) -> Tensor:
         stretches = zip(levels, [level.entry(start) for level in levels], [*ends, levels[-1].entry(stop)])
         return _ragged(op, dtype, lane, offset[0], list(stretches))
 
-    longest = minimum(volume(carried), 1) * maximum(minimum(count, RUN_PIECE), levels[-1].size)
+    rounds = ceil_divide(maximum(minimum(count, RUN_PIECE), levels[-1].size), STEPS_IN_FLIGHT)
+    longest = minimum(volume(carried), 1) * rounds * STEPS_IN_FLIGHT
     runs = reduce_over(op, dtype, scatter.shape, [longest], element)
     return tabulate(dtype, scatter.shape, lambda *index: Expr.apply(op, scatter.base[index], runs[index]))
 
