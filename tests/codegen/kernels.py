@@ -366,10 +366,10 @@ def picked(make, batch, matrices):
     return position(remainder(make.dense(DType.int32, *batch) & 0xFFFF, matrices), matrices)
 
 
-def grouped_product(columns, depth):
+def grouped_product(columns, depth, dtype=FLOAT):
     """Each of three groups of rows looks up one of five matrices."""
     make, g, i, j, k = Buffers(), Axis(3, "g"), Axis(n, "i"), Axis(columns, "j"), Axis(depth, "k")
-    left, weights = make.dense(FLOAT, g, i, k), make.new(FLOAT, 5 * depth * columns, True)
+    left, weights = make.dense(dtype, g, i, k), make.new(dtype, 5 * depth * columns, True)
     right = read(weights, (picked(make, (g,), 5) * depth + k) * columns + j)
     return Contraction((make.store(Accumulator(FLOAT), g, i, j),), (g,), (i,), (j,), (k,), left, right)
 

@@ -2,15 +2,13 @@
 ARM := .venv-arm
 WINDOWS := .venv-windows
 QUICK := -m pytest @tests/platforms/quick.txt
-DOTS := -m pytest tests/codegen/llvm/test_dot_products.py -k 'host and (fours or saturates)'
 
 .PHONY: test-arm test-windows
 
-# Each of these processors has other instructions for integer products: i8mm, sdot, and neither.
+# The first processor has every extension. The second has none, which a session must find out.
 test-arm: $(ARM)/ready
 	QEMU_CPU=max,sve=off,sme=off,pauth=off $(ARM_PYTHON) $(QUICK)
-	QEMU_CPU=neoverse-n1 $(ARM_PYTHON) $(DOTS)
-	QEMU_CPU=cortex-a72 $(ARM_PYTHON) $(DOTS)
+	QEMU_CPU=cortex-a72 $(ARM_PYTHON) -m pytest tests/codegen/llvm/test_dot_products.py -k quantized_model
 
 # Python in Wine does not start if a standard stream is a file.
 test-windows: SHELL := bash -o pipefail

@@ -10,7 +10,7 @@ import numpy as np
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import QuantizedMatMul
 from ostinato._ir.kernel_graph import KernelGraph
-from ostinato._plan.plan import FLOAT16, Target
+from ostinato._plan.plan import BFLOAT16, FLOAT16, Target
 from ostinato._records import dataclass
 
 # A tensor whose elements are all smaller than this may be nothing but what is left of a cancellation.
@@ -79,7 +79,7 @@ def tolerance_for(program: KernelGraph, target: Target) -> Tolerance:
         return Tolerance(1e-6)
     if rounds or stored & {DType.int8, DType.uint8, DType.int16, DType.uint16}:
         return Tolerance(3e-2, is_coarse=True, is_quantized=True)
-    if DType.bfloat16 in types:
+    if DType.bfloat16 in types or BFLOAT16 in target.features:
         return Tolerance(3e-2, is_coarse=True)
     if DType.float16 in types or (DType.float32 in types and {FLOAT16, "tf32"} & {*target.features}):
         return Tolerance(1e-2, is_coarse=True)

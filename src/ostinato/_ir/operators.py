@@ -101,7 +101,7 @@ def _divide(a: Array, b: Array) -> Array:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _round_bfloat16(x: Array) -> Array:
+def round_bfloat16(x: Array) -> Array:
     bits = x.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) & np.uint32(0xFFFF0000)
     return np.where(np.isnan(x), x, rounded.view(np.float32))
@@ -129,7 +129,7 @@ _NUMPY: dict[Op, Callable[..., Array]] = {
     Op.CEIL: np.ceil,
     Op.ROUND: np.rint,
     Op.ROUND_FLOAT16: lambda x: x.astype(np.float16),
-    Op.ROUND_BFLOAT16: _round_bfloat16,
+    Op.ROUND_BFLOAT16: round_bfloat16,
     Op.LESS: np.less,
     Op.LESS_EQUAL: np.less_equal,
     Op.EQUAL: np.equal,

@@ -44,7 +44,14 @@ def fenced(target):
     return FencedDevice(dataclasses.replace(host.description, target=target), 3)
 
 
-@pytest.fixture(params=["avx512", "avx2", "sse2", "neon"])
+ARCHITECTURES = ["avx512", "avx2", "sse2", "neon"]
+# For the tests of integer products.
+with_each_extension = pytest.mark.parametrize(
+    "device", [*ARCHITECTURES, "avx512+vnni", "avx2+avxvnni", "neon+dotprod", "neon+dotprod+i8mm"], indirect=True
+)
+
+
+@pytest.fixture(params=ARCHITECTURES)
 def device(request):
     return fenced(cpu.target_for(request.param, {}))
 

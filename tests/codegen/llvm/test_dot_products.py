@@ -7,7 +7,7 @@ from ostinato._devices import cpu
 from ostinato._dtypes import DType
 from tests.codegen.harness import binary, check, random_array, steps
 from tests.codegen.kernels import image_convolution, n, product
-from tests.codegen.llvm.conftest import fenced
+from tests.codegen.llvm.conftest import with_each_extension
 from tests.support import assert_close, build, session
 
 U8, I8 = DType.uint8, DType.int8
@@ -20,15 +20,10 @@ KERNELS = {
     "unsigned convolution": (image_convolution(3, n, 8, 12, types=(U8, I8)), [2, 37]),
     "signed convolution": (image_convolution(1, 6, 4, 8, types=(I8, I8)), [0]),
 }
-TARGETS = ["avx512+vnni", "avx2+avxvnni", "neon+dotprod", "neon+dotprod+i8mm"]
-
-
-@pytest.fixture(params=["host", *TARGETS])
-def device(request):
-    return fenced(cpu.target_for(request.param.removeprefix("host"), {}))
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@with_each_extension
 def test_a_product_of_bytes_is_exact(device, name):
     kernel, sizes = KERNELS[name]
     for device.is_low in (False, True):
@@ -37,6 +32,7 @@ def test_a_product_of_bytes_is_exact(device, name):
 
 
 @pytest.mark.parametrize(("dtype", "extreme"), [(U8, 255), (I8, -128)])
+@with_each_extension
 def test_nothing_saturates(device, dtype, extreme):
     kernel = product(dtype, I8, rows=2, columns=4, depth=64)
     check(device, kernel, inputs=[np.full(128, extreme, dtype.numpy), np.full(256, -128, np.int8)])

@@ -6,7 +6,10 @@ import pytest
 from ostinato._symbolic.dim import evaluate
 from tests.codegen.harness import check, compare
 from tests.codegen.kernels import FLOAT, quantized_matmul
+from tests.codegen.llvm.conftest import with_each_extension
 from tests.support import assert_close
+
+pytestmark = with_each_extension
 
 KERNELS = {
     "symmetric": quantized_matmul(FLOAT, 37, 48, 16, rounds_left=True),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ostinato._codegen.llvm.amx import print_matrix
 from ostinato._codegen.llvm.architectures import Architecture
 from ostinato._codegen.llvm.operators import Operand, OperatorPrinter, constant, suffix
 from ostinato._codegen.vector.loops import Code, Type
@@ -36,6 +37,8 @@ class DotPrinter(OperatorPrinter):
                 return self._neon("sdot", *operands)
             case Code.SQUARE_DOT:
                 return self._neon("smmla" if detail is DType.int8 else "usmmla", *operands)
+        if code.name.startswith("MATRIX"):
+            return print_matrix(self, code, detail, *operands)
         return super().vector_operator(code, type, detail, *operands)
 
     def _neon(self, name: str, a: Operand, b: Operand, total: Operand) -> Operand:

@@ -27,6 +27,7 @@ from ostinato._codegen.vector.fast_math import with_fast_math
 from ostinato._codegen.vector.int4_floats import FloatArithmetic
 from ostinato._codegen.vector.int4_integers import IntegerArithmetic, dot_for
 from ostinato._codegen.vector.loops import Function, Machine
+from ostinato._codegen.vector.matrices import MatrixProduct
 from ostinato._codegen.vector.outliers import Outliers
 from ostinato._codegen.vector.panels import Panels, is_packed_ahead
 from ostinato._codegen.vector.pointwise import Points
@@ -139,6 +140,8 @@ class VectorBackend:
         return _Stages([("", _loops(kernel))])
 
     def _contraction(self, kernel: Contraction, bucket: Bucket, scratch: int) -> _Stages:
+        if product := MatrixProduct.of(kernel, self.machine):
+            return self._matrix_product(product, bucket, scratch)
         if winograd := Winograd.of(kernel, scratch):
             return self._winograd(winograd)
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
@@ -161,6 +164,23 @@ class VectorBackend:
         return _Stages([("", _tiled(kernel, panels, packed))]).after(
             "pack", _loops(panels.packing(kernel, packed)), packed
         )
+
+    def _matrix_product(self, product: MatrixProduct, bucket: Bucket, scratch: int) -> _Stages:
+        rows, kernel = product.rows, product.rows.kernel
+        packings = {kernel.right.buffer.position: product.pack}
+        if panels := product.for_vectors(self.machine, bucket.rows):
+            return _Stages([("", _tiled(kernel, panels, kernel.right.buffer))], (), packings)
+        if kernel.left.buffer.dtype is not rows.dtype and len(kernel.depth) > 1:
+            # A pixel is in many windows, but is rounded only once.
+            copy, rounded = with_wide(kernel, "left", rows.dtype, scratch)
+            return self._contraction(rounded, bucket, scratch + 1).after("round", _loops(copy), *copy.written)
+        copied = None if product.copies_locally else rows.buffer(scratch)
+        stages = _Stages(
+            [("", Tile("matrices", partial(product.multiply, copied=copied), kernel.written))], (), packings
+        )
+        if copied:
+            return stages.after("pack", Tile("rows", partial(rows.copy_all, buffer=copied), [copied]), copied)
+        return stages
 
     def _winograd(self, winograd: Winograd) -> _Stages:
         products = winograd.products()

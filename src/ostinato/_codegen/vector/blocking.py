@@ -51,8 +51,8 @@ class Blocking:
     @cached_property
     def heights(self) -> list[int]:
         """The tile heights to compile, tallest first. The shorter ones are for the remainder rows."""
-        # An integer product needs up to two temporary registers, and fewer rows are enough to hide its latency.
-        spare, rows = self.panels.bundle // 2, volume(self.rows)
+        # An integer product needs temporary registers, and fewer rows are enough to hide its latency.
+        spare, rows = self.panels.spare_registers, volume(self.rows)
         most = tallest(self.machine.registers - spare, self.panels.width // self.lanes)
         most -= most % 2 if spare else 0
         if isinstance(rows, int):

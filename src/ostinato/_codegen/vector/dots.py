@@ -37,6 +37,13 @@ def bundle_of(kernel: Contraction, machine: Machine) -> int:
     return math.gcd(known_factor(last.extent), 8 if machine.has_square_dot else 4 if takes_four else 2)
 
 
+def spare_registers(bundle: int, dtype: DType, machine: Machine) -> int:
+    """How many a tile needs besides its operands and sums, for a left operand of this type."""
+    if bundle == 4 and _takes_signed(machine, dtype) != dtype.is_signed:
+        return machine.registers // 5
+    return machine.pair_dot_registers if bundle == 2 else bundle // 2
+
+
 def multiplies_bytes(kernel: Contraction) -> bool:
     return kernel.left.buffer.dtype in (DType.uint8, DType.int8) and kernel.right.buffer.dtype is DType.int8
 
@@ -68,7 +75,7 @@ class QuadSums:
     """
 
     def __init__(self, code: Emitter, dtype: DType, rows: int, columns: Sequence[Vector]) -> None:
-        is_signed = code.machine.has_signed_dot and (dtype is DType.int8 or code.machine.byte_dot == "none")
+        is_signed = _takes_signed(code.machine, dtype)
         self.dot, self.flips = Code.SIGNED_DOT if is_signed else Code.BYTE_DOT, is_signed != dtype.is_signed
         self.code, self.columns, self.sums = code, columns, _zeros(code, rows + self.flips, columns)
 
@@ -112,6 +119,10 @@ class SquareSums:
 
 
 SUMS: dict[int, type[PairSums | QuadSums | SquareSums]] = {2: PairSums, 4: QuadSums, 8: SquareSums}
+
+
+def _takes_signed(machine: Machine, dtype: DType) -> bool:
+    return machine.has_signed_dot and (dtype is DType.int8 or machine.byte_dot == "none")
 
 
 def _zeros(code: Emitter, rows: int, columns: Sequence[Vector]) -> list[list[MutableExpr]]:

@@ -19,7 +19,8 @@ from ostinato._records import dataclass
 class Machine:
     """What lowering knows of a processor. Indices are of type `index`.
 
-    `byte_dot` says for which weights it has BYTE_DOT. Small ones are within 64 of zero.
+    `byte_dot` says for which weights it has BYTE_DOT. Small ones are within 64 of zero. A tile of PAIR_DOT needs
+    `pair_dot_registers` besides its operands and sums.
     """
 
     vector_bytes: int
@@ -28,10 +29,13 @@ class Machine:
     has_masked_loads: bool = False
     has_gather: bool = False
     has_pair_dot: bool = False
+    pair_dot_registers: int = 1
     byte_dot: Literal["none", "small", "all"] = "none"
     has_nibble_dot: bool = False
     has_signed_dot: bool = False
     has_square_dot: bool = False
+    has_matrices: bool = False
+    rounds_to_bfloat16: bool = False
     index: DType = DType.int64
 
     def lanes(self, dtype: DType = DType.float32) -> int:
@@ -91,6 +95,14 @@ class Code(Enum):
     SQUARE_DOT = auto()  # [the type of a's bytes]: two rows of eight in a, two columns of eight int8 in b, 2 by 2 in c
     # As BYTE_DOT, where a's bytes are below 16. c is two int16, each of which adds two of the products.
     NIBBLE_DOT = auto()
+
+    # A matrix unit has eight registers of 16 lines by 64 bytes, which hold their values from BEGIN to END.
+    MATRIX_BEGIN = auto()
+    MATRIX_END = auto()
+    MATRIX_ZERO = auto()  # [register]
+    MATRIX_LOAD = auto()  # address, bytes from one line to the next [register, whether the cache need not keep them]
+    MATRIX_STORE = auto()  # address, bytes from one line to the next [register]
+    MATRIX_DOT = auto()  # [the registers c, a and b, and a's type]: adds a @ b to c. Each word of b is of one column.
 
     __hash__ = object.__hash__  # as DType's
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ostinato._codegen.vector.dots import bundle_of
+from ostinato._codegen.vector.dots import bundle_of, spare_registers
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import merged
 from ostinato._dtypes import Array, DType
@@ -29,6 +29,7 @@ class Panels:
     Weights that are looked up have `matrices` instead, of which a point of `batch` takes its `matrix`.
 
     An element holds `bundle` weights of one column, and a step along the last axis of `depth` takes them all.
+    Its tile leaves `spare_registers` for the dot products.
     """
 
     batch: Axes
@@ -40,6 +41,7 @@ class Panels:
     bundle: int
     matrices: Dim
     matrix: Dim
+    spare_registers: int = 0
 
     @staticmethod
     def of(kernel: Contraction, machine: Machine) -> Panels:
@@ -56,7 +58,8 @@ class Panels:
             dtype = stored_type(kernel.right.buffer)
             return Panels(kernel.batch, groups, columns, kernel.depth, width, dtype, 1, *stack)
         depth = *kernel.depth[:-1], Axis(kernel.depth[-1].extent // bundle, "bundle")
-        return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle, *stack)
+        spare = spare_registers(bundle, kernel.left.buffer.dtype, machine)
+        return Panels(kernel.batch, groups, columns, depth, width, DType[f"int{8 * bundle}"], bundle, *stack, spare)
 
     def left_of(self, kernel: Contraction) -> Read:
         """The left operand, in terms of this `depth`."""

@@ -19,7 +19,7 @@ from ostinato._devices.device import NEVER_SET, Description, Launch, StopFlag, W
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail
 from ostinato._lazy import cached_property
-from ostinato._plan.plan import Program, Slot, Target
+from ostinato._plan.plan import BFLOAT16, Program, Slot, Target
 from ostinato._records import dataclass
 
 _ALIGNMENT = 64
@@ -136,7 +136,8 @@ class CpuDevice:
         self._outputs = ArrayPool(partial(_aligned, alignment=_PAGE), _MOST_POOLED_BYTES)
 
     def can_run(self, target: Target) -> bool:
-        return hardware.can_run(target)
+        rounds_unasked = BFLOAT16 in target.features and BFLOAT16 not in self.description.target.features
+        return hardware.can_run(target) and not rounds_unasked
 
     def allocate(self, nbytes: int, slot: Slot) -> Memory:
         try:

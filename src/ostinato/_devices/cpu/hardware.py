@@ -10,17 +10,18 @@ from functools import cache
 from ostinato._devices.cpu.cores import usable_cores
 from ostinato._devices.device import Description, Unavailable
 from ostinato._errors import InvalidArgument
-from ostinato._plan.plan import Target
+from ostinato._plan.plan import BFLOAT16, Target
 
 SYSTEM = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
 
 _LEVEL_3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _LEVEL_4 = _LEVEL_3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+_AMX = {"amx-tile", "amx-int8", "amx-bf16"}
 # Best first, each with the features that it needs, in LLVM's words.
 _ARCHITECTURES = {"avx512": _LEVEL_4, "avx2": _LEVEL_3, "sse2": {"sse2"}, "neon": {"neon"}}
 # What may be added to each architecture, likewise.
 _EXTENSIONS = {
-    "avx512": {"vnni": {"avx512vnni"}},
+    "avx512": {"vnni": {"avx512vnni"}, "amx": _AMX},
     "avx2": {"avxvnni": {"avxvnni"}},
     "sse2": {},
     "neon": {"dotprod": {"dotprod"}, "i8mm": {"i8mm"}},
@@ -42,7 +43,7 @@ def description() -> Description:
 def can_run(target: Target) -> bool:
     if target.device != "cpu" or target.architecture not in _ARCHITECTURES or SYSTEM not in target.features:
         return False
-    has_extensions = all(_has(target.architecture, name) for name in target.features if name != SYSTEM)
+    has_extensions = all(_has(target.architecture, name) for name in target.features if name not in (SYSTEM, BFLOAT16))
     return _ARCHITECTURES[target.architecture] <= _host()[1] and has_extensions
 
 
@@ -78,7 +79,13 @@ def _host() -> tuple[str, frozenset[str]]:
     if not llvm.get_process_triple().startswith("x86_64"):
         return llvm.get_host_cpu_name(), frozenset()
     features = frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
-    return llvm.get_host_cpu_name(), features
+    return llvm.get_host_cpu_name(), features if features >= _AMX and _may_use_amx() else features - _AMX
+
+
+def _may_use_amx() -> bool:
+    """Linux kills a process that uses the registers without having asked, and it may refuse."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def _arm_has(feature: str) -> bool:
