@@ -13,7 +13,7 @@ from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.kernel import Axes
 from ostinato._lazy import cached_property
 from ostinato._records import dataclass
-from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide
+from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, terms
 from ostinato._symbolic.index import volume
 
 # Weights up to this size stay in the second-level cache while all the rows pass by.
@@ -59,7 +59,7 @@ class Blocking:
             height = math.ceil(rows / math.ceil(rows / most)) if rows else 1
             return [height, rows % height] if rows % height and rows < 16 * height else [height]
         # An image has too many rows for the last tile to matter.
-        if len([axis for axis in self.rows if not isinstance(axis.extent, int)]) > 2:
+        if any(len(factors) > 2 for factors, _ in terms(rows)) or known_factor(rows) % most == 0:
             return [most]
         shortest = [most // 3, 1] if self.streams or size_hint(rows) <= TYPICAL_SIZE else []
         return sorted({most, 2 * most // 3, *shortest}, reverse=True)

@@ -103,7 +103,7 @@ class _Tiling:
             operands = left, self.left_rows, self.blocking.steps, source, sums, less_than(0, depth_block)
             tile = Tile(code, *operands, panels.width, columns, panels.bundle, prefetch)
             for height in self._fitting_heights(row):
-                tile.multiply(row, height, is_full)
+                tile.multiply(row, height, is_full, is_remainder=height < self.height)
             if not self.is_transposed:
                 with code.when(is_last):
                     self.epilogue.store(stores, sums, row, panel * panels.width, count)

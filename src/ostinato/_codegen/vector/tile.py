@@ -70,11 +70,11 @@ class Tile:
     bundle: int
     prefetch: Prefetch
 
-    def multiply(self, first: Dim, height: int, is_full: bool) -> None:
-        """Unless the tile `is_full`, it may reach past the last row."""
+    def multiply(self, first: Dim, height: int, is_full: bool, is_remainder: bool) -> None:
+        """Unless the tile `is_full`, it may reach past the last row. A remainder is too rare to be compiled twice."""
         code = self.code
         index = {axis: self._named(place, axis) for axis, place in point_at(first, self.rows).items()}
-        conditions = self._interior(index, height)
+        conditions = [] if is_remainder else self._interior(index, height)
         is_interior = code.holds(conditions)
         if is_interior:
             last, unmasked = self.rows[-1], dataclasses.replace(self.left, mask=())
