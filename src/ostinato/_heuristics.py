@@ -16,6 +16,8 @@ from ostinato._symbolic.term import find, substitute
 
 # What a size is taken to be when it is not known at compile time, as far as its bounds allow.
 TYPICAL_SIZE = 128
+# The batch and the other sizes of the requests whose kernels are built while a model is still being compiled.
+LIKELY_REQUESTS = (1, TYPICAL_SIZE), (8, 4 * TYPICAL_SIZE)
 # What it is taken to be when asking what would happen if it were large.
 LARGE_SIZE = 1 << 16
 

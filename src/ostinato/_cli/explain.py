@@ -61,7 +61,7 @@ def print_stage(subject: Subject, name: str, as_json: bool) -> None:
     if isinstance(program, Graph):
         text = graph_text(program)
     else:
-        text = plan_text(emit(program, context, {}, Observer(), {})) if name == "plan" else kernel_graph_text(program)
+        text = plan_text(emit(program, context, {}, Observer(), ())) if name == "plan" else kernel_graph_text(program)
     terminal.print_program(name, text, as_json)
 
 

@@ -38,7 +38,7 @@ class DeviceProgram:
     def __init__(self, subject: Subject, program: KernelGraph, device: Device[Any, Any, Any]) -> None:
         self._subject, self._program, self._device = subject, program, device
         weights: dict[str, Array] = {}
-        plan, signature = emit(program, Context(subject.target), weights, Observer(), {}), signature_of(subject.model)
+        plan, signature = emit(program, Context(subject.target), weights, Observer(), ()), signature_of(subject.model)
         plans, bundle = PlanCache.in_memory(()), Bundle()
         bundle.add(plans.store(signature, Bundle([plan], weights), lambda: None))
         self._compiled_model = CompiledModel(signature, subject.target, bundle, None, plans, Cache.of_user())

@@ -28,9 +28,9 @@ def emit(
     context: Context,
     weights: MutableMapping[str, Array],
     observer: Observer,
-    likely: Mapping[str, int],
+    likely: Sequence[Mapping[str, int]],
 ) -> Plan:
-    """Adds the Plan's weights to `weights`. `likely` has the values that some symbols may take in the first run."""
+    """Adds the Plan's weights to `weights`. `likely` has guesses at some symbols' values in the first run."""
     nodes = [node for each in instructions(graph.body) if isinstance(each, ir.Segment) for node in each.nodes]
     written = _written(nodes, context, observer, likely)
     packed = (
@@ -47,7 +47,7 @@ def emit(
 
 
 def _written(
-    nodes: Sequence[KernelNode], context: Context, observer: Observer, likely: Mapping[str, int]
+    nodes: Sequence[KernelNode], context: Context, observer: Observer, likely: Sequence[Mapping[str, int]]
 ) -> dict[Schedule | None, Steps]:
     """All the source comes before the weights, so that kernels are built while those are packed."""
     firsts = {node.schedule: node for node in reversed(nodes)}
@@ -56,7 +56,7 @@ def _written(
         assert schedule is not None
         written[schedule] = steps_of(schedule, kernel_name(firsts[schedule].origins), context.backend)
         if observer.offer:
-            for program in likely_programs(written[schedule], likely):
+            for program in (each for guess in likely for each in likely_programs(written[schedule], guess)):
                 observer.offer(program)
         observer.progress(len(written) / len(firsts))
     return written

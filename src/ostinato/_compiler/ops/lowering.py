@@ -10,6 +10,7 @@ from dataclasses import replace
 from ostinato._compiler.ops.registry import NEWEST_OPSETS
 from ostinato._compiler.ops.scope import Scope, check_known, parameter
 from ostinato._errors import InvalidGraph
+from ostinato._heuristics import LIKELY_REQUESTS
 from ostinato._ir.graph import Call, Graph, SymbolicType, is_host_value
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._onnx.model import Declaration, Model
@@ -81,11 +82,13 @@ def serves(lowered: Lowered, example: Example) -> bool:
     return all(evaluate(guard, values) >= 0 for guard in guards_of(lowered.graph) if symbols(guard) <= values.keys())
 
 
-def likely_sizes(lowered: Lowered, example: Example | None) -> dict[str, int]:
-    """Those of the example. Without one, the guess is a batch of one."""
-    shapes = (kind[1] for kind in lowered.inputs.values() if not isinstance(kind, ContainerType))
-    batches = {size.name: 1 for shape in shapes for size in shape[:1] if isinstance(size, Symbol)}
-    return batches | _example_values(lowered.inputs, example)
+def likely_sizes(lowered: Lowered, example: Example | None) -> list[dict[str, int]]:
+    """The inputs' sizes in the example. Without one, there is a guess at a small request and another at a large one."""
+    if example and example.shapes:
+        return [_example_values(lowered.inputs, example)]
+    shapes = [kind[1] for kind in lowered.inputs.values() if not isinstance(kind, ContainerType)]
+    axes = {size.name: axis for shape in shapes for axis, size in enumerate(shape) if isinstance(size, Symbol)}
+    return [{name: other if axis else batch for name, axis in axes.items()} for batch, other in LIKELY_REQUESTS]
 
 
 def _lower(model: Model, example: Example | None, equals: Mapping[str, Symbol], dynamic_broadcast: bool) -> Lowered:

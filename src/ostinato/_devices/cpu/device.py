@@ -14,7 +14,7 @@ import numpy as np
 from ostinato._devices.array_pool import ArrayPool
 from ostinato._devices.cpu import hardware
 from ostinato._devices.cpu.linker import Linker
-from ostinato._devices.cpu.pool import Replay, ThreadPool, pool_of
+from ostinato._devices.cpu.pool import Replay, ThreadPool, pool_of, prepare_pools
 from ostinato._devices.device import NEVER_SET, Description, Launch, StopFlag, Work, address_of
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail
@@ -134,6 +134,7 @@ class CpuDevice:
         self.description = replace(description, properties={"threads": threads})
         self._threads, self._spins = threads, spins
         self._outputs = ArrayPool(partial(_aligned, alignment=_PAGE), _MOST_POOLED_BYTES)
+        prepare_pools()
 
     def can_run(self, target: Target) -> bool:
         rounds_unasked = BFLOAT16 in target.features and BFLOAT16 not in self.description.target.features

@@ -6,6 +6,7 @@ import ctypes
 import platform
 import threading
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from ostinato._devices.cpu.hardware import SYSTEM
 from ostinato._devices.cpu.linker import Linker
 from ostinato._devices.device import StopFlag
+from ostinato._errors import EPFail
 from ostinato._locks import after_fork, new_lock
 
 # In words of 8 bytes.
@@ -182,6 +184,19 @@ def pool_of(size: int, spins: bool = True) -> ThreadPool:
         if (size, spins) not in _pools:
             _pools[size, spins] = ThreadPool(size, spins)
         return _pools[size, spins]
+
+
+@cache
+def prepare_pools() -> None:
+    """Compiles their code on another core, while the first session reads or compiles its model."""
+
+    def compile_code() -> None:
+        # A run reports the failure.
+        with _lock, suppress(EPFail):
+            _code()
+
+    with suppress(RuntimeError):
+        threading.Thread(target=compile_code, name="ostinato-build").start()
 
 
 @after_fork
