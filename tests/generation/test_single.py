@@ -8,6 +8,7 @@ import pytest
 import ostinato.genai as og
 from benchmarks.decode.case import Case
 from benchmarks.decode.export import export
+from ostinato._generation.stepper import Lane
 from tests.generation.models import (
     END,
     GRAPHS,
@@ -177,3 +178,18 @@ def test_a_draft_has_the_bits_of_single_steps_with_integer_activations(tmp_path)
         together.append_tokens(draft := text[start : start + 4])
         expected = [singly.append_tokens([token]) or singly.get_logits()[0, 0] for token in draft]
         np.testing.assert_array_equal(together.get_output("logits")[0], expected)
+
+
+@pytest.mark.parametrize("style", ["grouped", "recurrent"])
+def test_a_text_goes_on_after_an_interrupt(style, monkeypatch):
+    def interrupted(*arguments):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    made, run = generator(opened(style), prompt_of(4), max_length=15), Lane.run
+    made.generate_next_token()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Lane, "run", interrupted)
+        made.generate_next_token()
+    finish(made)
+    assert made.get_sequence(0).tolist() == greedy(style, prompt_of(4), 15)

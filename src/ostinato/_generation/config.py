@@ -104,13 +104,15 @@ class Config:
 
         context = self._size("model.context_length")
         return Architecture(
-            self._folder / self._setting("model.decoder.filename", str),
-            context,
-            self._size("model.vocab_size"),
-            self._setting("model.decoder.num_key_value_heads", int, 0),
-            self._setting("model.decoder.head_size", int, 0),
-            _SHORT_ROPE.get(self._setting("model.type", str, ""), context),
-            *(name("inputs", key) for key in ("input_ids", "attention_mask", "position_ids")),  # type: ignore[arg-type]
+            file=self._folder / self._setting("model.decoder.filename", str),
+            context=context,
+            vocabulary=self._size("model.vocab_size"),
+            heads=self._setting("model.decoder.num_key_value_heads", int, 0),
+            head_width=self._setting("model.decoder.head_size", int, 0),
+            rescaled_after=_SHORT_ROPE.get(self._setting("model.type", str, ""), context),
+            tokens=name("inputs", "input_ids"),
+            mask=name("inputs", "attention_mask"),
+            positions=name("inputs", "position_ids"),
             logits=name("outputs", "logits"),
             caches=pairs("past_key_values", "key", "value"),
             states=pairs("past", "conv", "recurrent"),

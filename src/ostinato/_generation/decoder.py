@@ -124,13 +124,12 @@ class Decoder:
         """Gives logits to the last `count` of `length` tokens, and overwrites what follows each with its choice."""
         self.rewind(length - count)
         self.reserve(length)
-        if self.past + count == length and not self._rescales(length):
-            calls = self._prepared.get(length) if count == 1 else None
-            self.lane.run(*calls or (self._call(self.past, count, count), self._choice(length, count)))
-            self.past = length
+        is_next = count == 1 and self.past + 1 == length and not self._rescales(length)
+        if is_next and (pair := self._prepared.get(length)):
+            self._run([pair[0]], length, pair[1])
         else:
-            self._run([self._call(*piece) for piece in self._pieces(length, self.piece, count)], length)
-            self.choose(length, count)
+            calls = [self._call(*piece) for piece in self._pieces(length, self.piece, count)]
+            self._run(calls, length, self._choice(length, count))
 
     def prepare(self, count: int) -> None:
         """Gets ready for so many more steps, while the device is busy.
@@ -229,15 +228,16 @@ class Decoder:
         shapes = {TEXT: (length - count + 1, self.rows), LOGITS: (count, *self._logits.shape[1:])}
         return {**shapes, SETTINGS: self._settings.shape, NOISE: self._noise.shape}
 
-    def _run(self, calls: list[Call], length: int) -> None:
+    def _run(self, calls: list[Call], length: int, choice: Call | None = None) -> None:
         try:
             for call in calls:
-                self.lane.run(call)
+                self.lane.run(call, choice if call is calls[-1] else None)
             self.past = length
         except BaseException:
-            # A recurrent state may have advanced by some of the calls.
-            self.past = length
-            self.rewind(0)
+            # After an interrupt, nothing tells how far a recurrent state has advanced.
+            if not self._layout.can_rewind:
+                self.past = length
+                self.rewind(0)
             raise
 
     def _pieces(self, length: int, piece: int, wanted: int = 1) -> Iterator[tuple[int, int, int]]:

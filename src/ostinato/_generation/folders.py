@@ -18,7 +18,9 @@ SETTINGS_FILES = (
 )
 
 _SEARCH = "do_sample", "no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p"
-_CONVOLUTIONS = {"past_conv_names": "past_conv.%d"}, {"present_conv_names": "present_conv.%d"}
+# For a model whose positions have no table, and so no limit of their own.
+_USUAL_CONTEXT = 2048
+_MODEL = "bos_token_id", "eos_token_id", "pad_token_id", "vocab_size"
 
 
 def read_folder(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
@@ -65,27 +67,21 @@ def _translated(folder: Path) -> dict[str, Any]:
     config = read_json(folder / TRANSFORMERS)
     if config.get("is_encoder_decoder"):
         raise Unsupported(f"{folder} holds an encoder and a decoder. ostinato.genai runs decoders of text alone.")
-    sources = config, config.get("text_config"), read_json(folder / "generation_config.json")
-    config = {
-        key: value for each in sources if isinstance(each, dict) for key, value in each.items() if value is not None
-    }
+    # Each of these overrides those after it.
+    sources = [read_json(folder / "generation_config.json"), config.get("text_config"), config]
 
     def first(*names: str) -> Any:
-        return next((config[name] for name in names if name in config), None)
+        values = (source.get(name) for name in names for source in sources if isinstance(source, dict))
+        return next((value for value in values if value is not None), None)
 
     heads, width = first("num_attention_heads", "n_head"), first("hidden_size", "n_embd")
-    file = next((name for name in DEFAULT_FILES if (folder / name).is_file()), DEFAULT_FILES[0])
-    decoder = {"filename": file, "inputs": _CONVOLUTIONS[0], "outputs": _CONVOLUTIONS[1]}
-    shared = width // heads if type(width) is type(heads) is int and heads else 0
-    sizes = {
-        "num_key_value_heads": first("num_key_value_heads") or heads or 0,
-        "head_size": first("head_dim") or shared,
+    decoder = {
+        "filename": next((name for name in DEFAULT_FILES if (folder / name).is_file()), DEFAULT_FILES[0]),
+        "num_key_value_heads": first("num_key_value_heads") or heads,
+        "head_size": first("head_dim") or (width // heads if type(width) is type(heads) is int and heads else None),
+        "inputs": {"past_conv_names": "past_conv.%d"},
+        "outputs": {"present_conv_names": "present_conv.%d"},
     }
-    model = {
-        name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id", "vocab_size") if name in config
-    }
-    model |= {
-        "type": first("model_type") or "",
-        "context_length": first("max_position_embeddings", "n_positions", "n_ctx"),
-    }
-    return {"model": model | {"decoder": decoder | sizes}, "search": {n: config[n] for n in _SEARCH if n in config}}
+    context = first("max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or _USUAL_CONTEXT
+    model = {"type": first("model_type"), "context_length": context, "decoder": decoder}
+    return {"model": model | {name: first(name) for name in _MODEL}, "search": {name: first(name) for name in _SEARCH}}

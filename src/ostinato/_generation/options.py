@@ -55,7 +55,7 @@ class SearchOptions(_Options):
     @property
     def samples(self) -> bool:
         # Beyond float32's range, the likeliest token has all the weight.
-        return self.do_sample and self.top_k != 1 and self.temperature >= np.finfo(np.float32).tiny
+        return self.do_sample and self.top_k != 1 and self.temperature >= float(np.finfo(np.float32).tiny)
 
     def check(self, context: int) -> None:
         if self.max_length > context:

@@ -130,7 +130,11 @@ def step_model(model: Model, architecture: Architecture, is_batched: bool) -> Mo
     if unknown := sorted(declared.keys() - values.keys()):
         raise Unsupported(f"{architecture.file} takes the input {unknown[0]!r}, which generation cannot supply.")
     for name, each in declared.items():
-        add.cast(values[name], _tensor_type(each).dtype, output=name)
+        kind, value = _tensor_type(each), values[name]
+        if name == architecture.positions and kind.shape and len(kind.shape) == 3:
+            # Multimodal rotary embeddings take a position on each of three axes, and for text those are equal.
+            value = add("Expand", value, [3, 1, 1])
+        add.cast(value, kind.dtype, output=name)
     add.nodes += (_rewired(node, last_places) if node.operator == _GROUPED else node for node in graph.nodes)
     logits = last_positions(add, graph, architecture.tokens, architecture.logits, pairs.values(), wanted)
     # A head may be wider than the vocabulary.

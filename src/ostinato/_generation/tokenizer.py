@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,8 @@ class Tokenizer:
             self._options[name] = _SWITCHES[str(value).lower()]
 
     def encode(self, text: str) -> Array:
+        if found := re.search("[\ud800-\udfff]", text):
+            raise InvalidArgument(f"the text is not valid Unicode, at character {found.start()}. Give it as UTF-8.")
         return np.array(
             self._tokenizer.encode(text, add_special_tokens=self._options["add_special_tokens"]).ids, np.int32
         )
