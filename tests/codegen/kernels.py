@@ -5,6 +5,8 @@ import dataclasses
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import clamp, erf, exp, greater, lesser, remainder, sqrt, where
 from ostinato._ir.kernel import (
+    NORM,
+    PEAK,
     Attention,
     Buffer,
     Contraction,
@@ -252,6 +254,12 @@ def attention(dtype, queries=n, keys=n, depth=24, zeroed=ZeroedRows.NONE, reach=
     return Attention((store,), (h,), q, k, d, w, *reads, score, zeroed)
 
 
+def with_sink(kernel):
+    (store,) = kernel.stores
+    share = NORM / (NORM + exp(scalar(kernel.batch[0] * 3, FLOAT) - PEAK))
+    return dataclasses.replace(kernel, stores=(dataclasses.replace(store, value=store.value * share),))
+
+
 def windowed_attention(dtype, window=70, **sizes):
     """Each head has its own lead of the queries over the keys."""
     kernel = attention(dtype, zeroed=ZeroedRows.MASKED, **sizes)
@@ -443,6 +451,8 @@ KERNELS = {
     "partly_used_cache": (partly_used_cache(HALF, 20), [0, 300]),
     "decoding_from_partly_used_cache": (partly_used_cache(FLOAT, 1), [1, 300]),
     "windowed_attention": (windowed_attention(HALF, reach=300), [0, 5, 330]),
+    "attention_with_sink": (with_sink(attention(FLOAT, reach=1)), [20, 150]),
+    "decoding_with_sink": (with_sink(attention(FLOAT, queries=1, reach=200)), [3, 300]),
     "wide_attention": (attention(HALF, queries=20, depth=1100, width=1030, reach=50), [70]),
     "wide_decoding": (attention(HALF, queries=1, depth=1100, width=1030, reach=50), [70]),
     "deep_attention": (attention(DType.bfloat16, queries=3, depth=256), [40]),

@@ -469,8 +469,8 @@ class Attention(Kernel):
     batch axes. `depth` and `width` have constant extents; any of the four axes may have extent 1.
 
     `score` gives a logit from the product of a query and a key, as Accumulator. It may use batch, `queries` and `keys`,
-    and may be -inf. The stores use batch, `queries` and `width`, with the result as Accumulator. A row without keys
-    gives 0. The `zeroed` rows have weights of 0.
+    and may be -inf. The stores use batch, `queries` and `width`, with the result as Accumulator, and may use the
+    query's Peak and Norm. A row without keys gives 0. The `zeroed` rows have weights of 0.
 
     `length`, which may use batch, is the number of keys whose values count. The rest count as 0 whatever they hold, as
     the unused part of a cache must: a weight of 0 would not hide a NaN. With None, all count.

@@ -127,8 +127,8 @@ def _attend(kernel: Attention, space: _Space) -> None:
     if kernel.length is not None:
         values = np.where(space[kernel.keys] < space[kernel.length], values, np.float32(0))
     space.accumulate(space.product(weights, values, batch, queries, (kernel.width,), keys))
-    space.store(kernel.stores, (*batch, kernel.queries, kernel.width))
     space.known |= {PEAK: peak, NORM: norm}
+    space.store(kernel.stores, (*batch, kernel.queries, kernel.width))
     space.store(kernel.statistics, (*batch, kernel.queries))
 
 

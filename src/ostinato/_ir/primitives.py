@@ -67,7 +67,8 @@ class Attention(Tensor):
     """`softmax(score(query @ key)) @ value`, with operands laid out as for those two products.
 
     `score` is written in the axes of the logits, with the product as Accumulator. Rows of `value` from `length`
-    on, which is written in the batch axes, count as 0. `key_range` is as in the kernel of this name.
+    on, which is written in the batch axes, count as 0. `key_range` is as in the kernel of this name. A `sink`, in the
+    batch axes too, is one more logit, whose weight goes nowhere.
     """
 
     query: Tensor
@@ -77,6 +78,7 @@ class Attention(Tensor):
     zeroed: ZeroedRows
     length: Dim | None
     key_range: tuple[Dim, Dim] | None
+    sink: Expr | None = None
 
 
 class Concatenation(Tensor):

@@ -20,6 +20,7 @@ KERNELS = kernels.KERNELS | {
 # One of each way that the generator has to write a kernel.
 SAMPLE = (
     "pointer_chase",
+    *("attention_with_sink", "decoding_with_sink"),
     "signed_byte_product",
     "long_scan",
     *("storage", "indexing", "gather", "depthwise", "convolution", "first_convolution", "float32_product"),

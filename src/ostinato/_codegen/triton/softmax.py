@@ -80,6 +80,7 @@ def logits(code: Writer, score: Expr, product: Value, keys: TileAxis) -> str:
 
 
 def store_result(code: Writer, kernel: Attention, sums: dict[Piece, Value], *rows: TileAxis) -> None:
+    code.known |= {PEAK: Value("peak", frozenset(rows)), NORM: Value("norm", frozenset(rows))}
     for piece, mixed in sums.items():
         result = f"{mixed} * (1.0 / norm)"
         if kernel.zeroed is ZeroedRows.NAN:

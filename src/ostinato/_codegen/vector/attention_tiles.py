@@ -28,7 +28,7 @@ from ostinato._codegen.vector.nests import Vector, shared, sweep, vector, vector
 from ostinato._codegen.vector.reductions import emit_reductions
 from ostinato._codegen.vector.tile import accumulate, tallest
 from ostinato._ir.elementary import softmax_weight
-from ostinato._ir.kernel import Attention, Buffer, Store
+from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Store
 from ostinato._ir.scalar import Expr, masked
 from ostinato._symbolic.dim import Axis, Dim, Extremum, bounds, ceil_divide, evaluate, known_factor, product
 from ostinato._symbolic.index import extents
@@ -65,7 +65,7 @@ class _Queries:
             self._multiply_keys(first, count)
             decays = self._weigh(first, count, peaks, totals)
             self._multiply_values(first, count, decays)
-        self._store([total.get() for total in totals])
+        self._store([peak.get() for peak in peaks], [total.get() for total in totals])
 
     def _row(self, row: Dim) -> list[Dim]:
         return [row * self.size + each.places for each in self.vectors]
@@ -155,8 +155,10 @@ class _Queries:
         count = self.lanes if is_full else self.code.named(Extremum(False, extent - query, self.lanes), self.lanes + 1)
         return vector(query, count, self.lanes)
 
-    def _store(self, totals: Sequence[Expr]) -> None:
+    def _store(self, peaks: Sequence[Expr], totals: Sequence[Expr]) -> None:
         code, kernel = self.code, self.kernel
+        # The scores are spent, so their first two rows are free.
+        code.store(*(Store(self.scores, at, each) for at, each in zip(self._row(0) + self._row(1), (*peaks, *totals))))
         with code.loop(kernel.width.extent) as row:
             for offset, total in zip(self._row(row), totals):
                 code.store(Store(self.results, offset, kernel.normalized(read(self.results, offset), total)))
@@ -164,4 +166,5 @@ class _Queries:
             for (each,) in sweep(code, kernel.width.extent, self.lanes, 1):
                 result = read(self.results, each.places * self.size + query)
                 point = {kernel.queries: self.first + query, kernel.width: each.places, SUM: result}
+                point |= {PEAK: read(self.scores, query), NORM: read(self.scores, self.size + query)}
                 code.store(*emit_reductions(code, substitute(kernel.stores, point)))

@@ -65,7 +65,7 @@ def _attend(code: Emitter, kernel: Attention, key: Axis, valued: Axis) -> None:
     (total,) = reduce_row(code, [Reduction(FLOAT, Op.ADD, (slot,), weight)], (slot,), Store(scores, slot, weight))
     code.store(*substitute(kernel.statistics, {PEAK: peak, NORM: total}))
     weighted = Reduction(FLOAT, Op.ADD, (valued,), substitute(read(scores, key) * kernel.value, {key: valued}))
-    stores = substitute(kernel.stores, {SUM: kernel.normalized(weighted, total)})
+    stores = substitute(kernel.stores, {SUM: kernel.normalized(weighted, total), PEAK: peak, NORM: total})
     for group in sweep(code, width.extent, code.machine.lanes(), 8):
         code.store(
             *emit_reductions(code, tuple(store for each in group for store in substitute(stores, {width: each.places})))

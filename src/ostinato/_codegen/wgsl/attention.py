@@ -102,9 +102,9 @@ class FusedAttention:
             undefined = f"select(from_bits(0x7fc00000u), 0.0, {is_zeroed[kernel.zeroed]})"
             code.line(f"let sums = select(weighted / total, vec4<f32>({undefined}), is_nan(total) | (total == 0.0));")
             place = self._place(query=kernel.queries) | point_at(local(volume(self.parts), "split"), self.parts)
+            place |= {PEAK: Variable(DType.float32, "peak"), NORM: Variable(DType.float32, "total")}
             store_sums(code, substitute(kernel.stores, place), (kernel.width,), DType.float32)
             if kernel.statistics:
-                place |= {PEAK: Variable(DType.float32, "peak"), NORM: Variable(DType.float32, "total")}
                 with code.block("if (vec4_index == 0)"):
                     code.store(substitute(kernel.statistics, place))
         return code.text

@@ -21,6 +21,7 @@ from ostinato._compiler.fusion.layout import (
 from ostinato._dtypes import Array
 from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
+from ostinato._ir.arithmetic import exp
 from ostinato._ir.kernel import (
     Axes,
     Buffer,
@@ -304,10 +305,13 @@ def _attention(tensor: Attention, memory: Memory, inline: Callable[[Any], Any]) 
     reads = [_read(_strided(operand, (rank - 2, rank - 1), memory), (*outer, a, b)) for operand, a, b in operands]
     logits = axes_of((*tensor.shape[:-1], keys.extent))
     score, key_range = at(inline((tensor.score, tensor.key_range)), logits, (*outer, queries, keys))
-    length = inline(tensor.length)
+    length, sink = inline((tensor.length, tensor.sink))
 
     def kernel(stores: Stores) -> Kernel:
         query, key, value = reads
+        if sink is not None:
+            result, share = Accumulator(sink.dtype), kernels.NORM / (kernels.NORM + exp(sink - kernels.PEAK))
+            stores = substitute(stores, {result: result * share})
         return kernels.Attention(
             stores,
             loops(outer),

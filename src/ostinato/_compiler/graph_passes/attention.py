@@ -58,17 +58,18 @@ def _attention(value: MatMul, hardware: Hardware) -> Attention | str:
     for between in _paths_to_products(weights) if isinstance(key, Axis) else ():
         assert isinstance(key, Axis)
         softmax, zeroed = _without_nan_guard(between.spell_out(weights[index]), key, between)
+        softmax, sink = _without_sink(softmax, weights.axes[:-2])
         if (logits := _softmax_argument(softmax, key, between)) is None:
             continue
         for load in find(logits, Load):
             if load.tensor is between.product and _is_product_for(load, row, key):
-                return _joined(value, load, between.product, logits, zeroed, hardware)
+                return _joined(value, load, between.product, logits, zeroed, sink, hardware)
         reasons.append("the logits do not come from a product of the same queries and keys")
     return next(iter(reasons), "its left operand is not a softmax of a product, along the axis that it sums over")
 
 
 def _joined(
-    value: MatMul, load: Load, product: MatMul, logits: Expr, zeroed: ZeroedRows, hardware: Hardware
+    value: MatMul, load: Load, product: MatMul, logits: Expr, zeroed: ZeroedRows, sink: Expr | None, hardware: Hardware
 ) -> Attention | str:
     """`logits` has the element of the first product as `load`."""
     weights, outer, depth = value.left, load.index[:-2], product.left.shape[-1]
@@ -84,7 +85,7 @@ def _joined(
     for query, keys, values in map(_unwidened, operands), operands:
         if query.dtype is keys.dtype is values.dtype in _TYPES:
             return _skipping(
-                Attention(value.dtype, value.shape, query, keys, values, score, zeroed, length, None),
+                Attention(value.dtype, value.shape, query, keys, values, score, zeroed, length, None, sink),
                 weights.axes,
                 hardware,
             )
@@ -184,6 +185,21 @@ def _tells_all_hidden(condition: Expr, logits: Expr, key: Axis, between: _Betwee
     hidden, seen = (substitute(row[1], {equal(logits, -math.inf): each}) for each in (TRUE, FALSE))
     outcomes = [substitute(condition, {loads[0]: each}) for each in (hidden, seen, Expr.apply(row[0], hidden, seen))]
     return outcomes == [TRUE, FALSE, FALSE]
+
+
+def _without_sink(weights: Expr, batch: Shape) -> tuple[Expr, Expr | None]:
+    """Takes from a softmax's divisor the power of one more logit, which is the same for all of a head's queries."""
+    match weights:
+        case Apply(
+            _,
+            Op.DIVIDE,
+            (
+                Apply(_, Op.EXP, (Apply(_, Op.SUBTRACT, (_, peak)),)) as power,
+                Apply(_, Op.ADD, (total, Apply(_, Op.EXP, (Apply(_, Op.SUBTRACT, (sink, shift)),)))),
+            ),
+        ) if shift is peak and set(find(sink, Axis)) <= set(batch):
+            return power / total, sink
+    return weights, None
 
 
 def _softmax_argument(weights: Expr, key: Axis, between: _Between) -> Expr | None:

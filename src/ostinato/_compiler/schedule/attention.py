@@ -104,7 +104,9 @@ def _split_keys(kernel: Attention, part: Axis, scheduler: Scheduler) -> tuple[At
     parts = replace(kernel, stores=(result,), zeroed=ZeroedRows.MASKED, part=part, statistics=tuple(statistics))
 
     own, peak, norm = (Read(_FLOAT, (), scratch, place) for place in places)
-    weight = exp(peak - Reduction(_FLOAT, Op.MAX, (part,), peak)) * norm
+    greatest = Reduction(_FLOAT, Op.MAX, (part,), peak)
+    weight = exp(peak - greatest) * norm
     total, weighted = (Reduction(_FLOAT, Op.ADD, (part,), body) for body in (weight, weight * own))
-    stores = substitute(kernel.stores, {Accumulator(_FLOAT): kernel.normalized(weighted, total)})
+    results = {Accumulator(_FLOAT): kernel.normalized(weighted, total), PEAK: greatest, NORM: total}
+    stores = substitute(kernel.stores, results)
     return parts, Rowwise(stores, (*kernel.batch, kernel.queries, kernel.width), (part,), False)

@@ -5,7 +5,8 @@ import pytest
 
 import ostinato
 from tests.compiler.ops.nodes import Weight, integers, node
-from tests.support import assert_close, normal, reference, session
+from tests.compiler.test_attention import attentions
+from tests.support import agree, assert_close, build, normal, reference, session
 
 TURNS = np.arange(32)[:, None] * 0.7 ** np.arange(8)
 ROTATION = Weight(np.cos(TURNS, dtype="f")), Weight(np.sin(TURNS, dtype="f"))
@@ -59,6 +60,22 @@ def test_a_cache_of_full_length_keeps_its_size(provider):
 def test_options(extras, attributes):
     model, feed = step(3, 4, [7], *extras, **attributes)
     agree_on_tokens(session(model), model, feed)
+
+
+def test_attention_with_sinks_is_one_kernel(provider):
+    model = build(
+        """g (float[1, L, 128] x, float[1, 2, P, 16] k, float[1, 2, P, 16] v, int32[1] last, int32 total)
+        => (float[1, L, 64] y) { y, all_k, all_v = com.microsoft.GroupQueryAttention
+            <num_heads = 4, kv_num_heads = 2, local_window_size = 90>(x, , , k, v, last, total, , , , , sinks) }""",
+        sinks=np.float32([-200, 0, 3, 200]),
+    )
+
+    def feed(new, past):
+        counts = {"last": np.int32([past + new - 1]), "total": np.array(past + new, np.int32)}
+        return {"x": normal(1, new, 128), **dict(zip("kv", normal(2, 1, 2, past, 16))), **counts}
+
+    agree(model, feed(40, 0), feed(1, 40), feed(1, 300), provider=provider)
+    assert len(attentions(model)) == 1
 
 
 def test_a_token_past_the_end_is_refused():

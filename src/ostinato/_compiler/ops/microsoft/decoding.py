@@ -196,7 +196,7 @@ def _weights(logits: Tensor, sinks: Tensor | None, smooth: bool) -> Tensor:
     sinks = full(logits.dtype, logits.shape[1:2], 0) if sinks is None else sinks.stored_as(logits.dtype)
     require_shape(sinks, logits.shape[1:2], "head_sink")
     sinks = sinks.reshape((sinks.size, 1, 1))
-    peak = greater(logits.max(-1), sinks)
+    peak = logits.max(-1)
     powers = exp(logits - peak)
     return powers / (powers.sum(-1) + exp(sinks - peak))
 
