@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ostinato._symbolic.dim import Dim
-from ostinato._symbolic.index import Shape, symbols
+from ostinato._symbolic.dim import Dim, Shape
+from ostinato._symbolic.index import symbols
 
 _MOST_SYMBOLS = 4
 

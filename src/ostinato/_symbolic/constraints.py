@@ -20,6 +20,7 @@ from ostinato._symbolic.dim import (
     Dim,
     Polynomial,
     Range,
+    Shape,
     Symbol,
     always,
     bounds,
@@ -32,7 +33,7 @@ from ostinato._symbolic.dim import (
     same,
     terms,
 )
-from ostinato._symbolic.index import Shape, symbols
+from ostinato._symbolic.index import symbols
 from ostinato._symbolic.term import find, transform, walk
 
 Value = TypeVar("Value")
