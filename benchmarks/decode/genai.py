@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import time
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Runner:
         return np.array(rows)
 
     def generate(self, prompt, count, samples=False):
-        """Yields each token as a caller would get it."""
+        """Yields once when it is ready to start, and then each token as a caller would get it."""
         generator = self._generator(len(prompt) + count, samples)
         yield
         generator.append_tokens(prompt)
@@ -45,11 +44,3 @@ class Runner:
         sampling = SAMPLING | {"random_seed": 0} if samples else {}
         params.set_search_options(max_length=length, min_length=length, do_sample=samples, **sampling)
         return self.og.Generator(self.model, params)
-
-
-def first_token(case, settings):
-    """Seconds from the import, in a process that has done nothing else."""
-    prompt, start = case.text[: case.prompt], time.perf_counter()
-    tokens = Runner("ostinato.genai", case, settings).generate(prompt, case.tokens)
-    next(tokens), next(tokens)
-    return time.perf_counter() - start

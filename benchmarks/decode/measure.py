@@ -1,8 +1,10 @@
 """Times a language model as a caller sees it, from tokens in Python to tokens in Python, after checking its logits."""
 
 import importlib.util
+import operator
 import pkgutil
 import statistics
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -44,8 +46,7 @@ def take_turn(runner, case):
     for name, samples in (("greedy", False), ("sampled", True)):
         if times := moments(runner, text[: case.prompt], case.tokens + 1, samples):
             found[name] = (times[-1] - times[1]) / case.tokens
-    start, end = moments(runner, text[: case.long_prompt], 1)
-    return found | {"prompt": end - start}
+    return found | {"prompt": float(np.ptp(moments(runner, text[: case.long_prompt], 1)))}
 
 
 def checked_logits(runner, case):
@@ -63,42 +64,38 @@ def checked_logits(runner, case):
     return runner.logits(text[: case.long_prompt], text[case.long_prompt :]), float(shortfall)
 
 
-def _expected(_, case, device):
+def _open_reference(case, device):
     from benchmarks.decode.pytorch import expected_logits
 
-    return expected_logits(case, "cuda" if device == "cuda" else "cpu")
+    return partial(expected_logits, case, "cuda" if device == "cuda" else "cpu")
 
 
-def _first_token(_, case, settings):
-    return genai.first_token(case, settings)
-
-
-def _longest_pause(_, case, settings, length):
-    times = moments(open_runner(OURS, case, settings), case.text[: case.prompt], length - case.prompt)
-    return float(np.diff(times[1:]).max())
-
-
-def in_new_process(function, timeout, *arguments):
-    with closing(Worker(int, timeout=timeout, environment={})) as worker:
-        return worker.call(function, *arguments)
-
-
-def expected_logits(case, arguments):
-    """PyTorch's, in float32."""
+def expected_logits(case, arguments, may_start):
+    """PyTorch's, in float32. It is imported at once, but leaves the device alone until it may start."""
     if not (path := case.path / f"expected_{case.long_prompt}.npy").exists():
-        np.save(path, in_new_process(_expected, arguments.timeout, case, arguments.device))
+        with closing(
+            Worker(_open_reference, case, arguments.device, timeout=arguments.timeout, environment={})
+        ) as worker:
+            may_start.wait()
+            np.save(path, worker.call(operator.call))
     return np.load(path)
 
 
+def start(_, case, settings, length):
+    """For a new process: the seconds from the import to the first token, and the longest pause up to a length."""
+    prompt, began = case.text[: case.prompt], time.perf_counter()
+    times = moments(open_runner(OURS, case, settings), prompt, max(length - case.prompt, 2))
+    return times[1] - began, float(np.diff(times[1:]).max())
+
+
 def measure_starting(case, arguments):
-    settings, found = options.settings(arguments), {}
-    with options.empty_cache():
-        for name in ("empty", "warm") * arguments.first_token:
-            found[f"first token, {name} cache, s"] = in_new_process(_first_token, arguments.timeout, case, settings)
-    with options.empty_cache():
-        if length := arguments.pauses:
-            pause = in_new_process(_longest_pause, arguments.timeout, case, settings, length)
-            found[f"longest pause up to {length}, empty cache, ms"] = 1000 * pause
+    def in_new_process(length):
+        with closing(Worker(int, timeout=arguments.timeout, environment={})) as worker:
+            return worker.call(start, case, options.settings(arguments), length)
+
+    (cold, pause), (warm, _) = in_new_process(arguments.starting), in_new_process(0)
+    found = {"first token, empty cache, s": cold, "first token, warm cache, s": warm}
+    found[f"longest pause up to {arguments.starting} tokens, empty cache, ms"] = 1000 * pause
     for name, value in found.items():
         print(f"{name}: {value:.3g}", flush=True)
     return found
@@ -106,14 +103,14 @@ def measure_starting(case, arguments):
 
 def prepare(name, case, arguments):
     """A worker that is ready, with its logits and their shortfall."""
-    start = time.perf_counter()
+    began = time.perf_counter()
     try:
         worker = Worker(open_runner, name, case, options.settings(arguments), timeout=arguments.timeout, environment={})
         checked = worker.call(checked_logits, case)
     except Failure as error:
         print(f"{name} failed: {error}", flush=True)
         return None
-    print(f"{name} ready after {time.perf_counter() - start:.1f} s", flush=True)
+    print(f"{name} ready after {time.perf_counter() - began:.1f} s", flush=True)
     return worker, *checked
 
 
@@ -150,8 +147,7 @@ def parsed(command_line):
     add("--tokens", type=int, default=256, help="how many are timed")
     add("--long-prompt", type=int, help="the length of the prompt that is timed; 4,096 on CUDA and 512 elsewhere")
     add("--peers", nargs="*", choices=PEERS, help="the device's own that are installed, unless given")
-    add("--first-token", action="store_true", help="also times a new process, with an empty cache and a warm one")
-    add("--pauses", type=int, metavar="LENGTH", help="also finds the longest pause in a text of this length")
+    add("--starting", type=int, metavar="LENGTH", help="also times the first token, and the pauses up to this length")
     arguments = parser.parse_args(command_line)
     on_card = arguments.device == "cuda"
     type = arguments.type or ("fp16" if on_card else "int4")
@@ -172,9 +168,13 @@ def parsed(command_line):
 def main(command_line=None):
     case, arguments = parsed(command_line)
     export(case)
-    starting, names = measure_starting(case, arguments), [OURS, *arguments.peers]
+    names, has_started = [OURS, *arguments.peers], threading.Event()
     with options.empty_cache(), ThreadPoolExecutor() as pool:
-        expected = None if case.given else pool.submit(expected_logits, case, arguments)
+        expected = None if case.given else pool.submit(expected_logits, case, arguments, has_started)
+        try:
+            starting = measure_starting(case, arguments) if arguments.starting else {}
+        finally:
+            has_started.set()
         prepared = pool.map(partial(prepare, case=case, arguments=arguments), names)
         ready = {name: each for name, each in zip(names, prepared) if each}
         try:

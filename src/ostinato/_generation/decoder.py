@@ -119,6 +119,7 @@ class Decoder:
         calls = [self._call(*piece) for piece in self._pieces(len(text), self.piece)]
         self._stepper.load([*calls, *self._later_calls(draft)])
         self._run(calls, len(text))
+        self._programs.collect_garbage_once()
 
     def step(self, length: int, count: int = 1) -> None:
         """Gives logits to the last `count` of `length` tokens, and overwrites what follows each with its choice."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
@@ -49,7 +50,7 @@ class Programs:
             raise Unsupported(f"{architecture.file} is an engine. Generation needs the model it was compiled from.")
         require_builder(device.description.target)
         self._runtimes: dict[Hashable, Runtime] = {}
-        self._lock = new_lock()
+        self._lock, self._has_collected = new_lock(), False
         self.layout = Layout.of(self.step(rows=1).compiled_model.signature)
 
     def step(self, rows: int) -> Runtime:
@@ -66,6 +67,12 @@ class Programs:
     def reordering(self, rows: int) -> Runtime:
         source = _Derived(key_of(repr(self.layout), rows), partial(reordering_model, self.layout, rows))
         return self._runtime(("reordering", rows), source, lambda _: Example({}, shared=self.layout.shared))
+
+    def collect_garbage_once(self) -> None:
+        """Loading makes so many objects that Python's next full collection is near. It would stall a text for 50 ms."""
+        if not self._has_collected and gc.isenabled():
+            self._has_collected = True
+            gc.collect()
 
     def _runtime(self, key: Hashable, source: _Derived, example: Callable[[Signature], Example]) -> Runtime:
         with self._lock:
