@@ -20,17 +20,18 @@ from ostinato._profiler import control
 from ostinato._profiler.table import DEVICE_TYPES, device_properties
 from ostinato._profiler.viewer.peaks import PEAK_BANDWIDTH, PEAK_FLOPS, only_device
 from ostinato._profiler.viewer.profile import SHORTEST, Metrics, Profile, read_profile, to_hatchet
-from ostinato._profiler.viewer.summary import kernels
+from ostinato._profiler.viewer.summary import Frame, kernels
 from ostinato._records import dataclass
 from ostinato._storage.atomic import write_atomically
 
-_RUNS = 8
+_RUNS = 6
 # A kernel that takes this long has reached its steady rate, so a slow device is spared the larger sizes.
-_ENOUGH_NANOSECONDS = 20e6
+_ENOUGH_NANOSECONDS = 10e6
 # Rows whose length is a power of two would evict each other from a CPU's cache.
-_ORDERS = (192, 384, 768, 1536, 3072, 6144)
-# Up to 256 MiB, which is more than caches hold.
-_ROW, _ROW_COUNTS = 4096, (1 << 10, 1 << 14)
+_WIDTH = 1536
+_PRODUCT_ROWS = (24, 96, 384, 1536, 6144, 24576)
+# Up to 288 MiB, which is more than caches hold.
+_SUM_ROWS = (3072, 49152)
 
 
 @dataclass(frozen=True)
@@ -76,35 +77,44 @@ def _measured(device: _Device) -> dict[str, float]:
     terminal.note("the device's peak rates, for the roofline", "measuring", "green")
     # Tensor cores are at their quickest in float16.
     type, dtype = ("float16", np.float16) if device.kind == "cuda" else ("float", np.float32)
-    product = f"g ({type}[N, N] x) => ({type}[N, N] y) {{ y = MatMul(x, x) }}"
-    squares = (np.random.default_rng(0).standard_normal((n, n), np.float32).astype(dtype) for n in _ORDERS)
-    total = f"g (float[N, {_ROW}] x) => (float[N, 1] y) {{ y = ReduceSum<axes = [1]>(x) }}"
-    matrices = (np.ones((rows, _ROW), np.float32) for rows in _ROW_COUNTS)
-    flops = max(2 * len(x) ** 3 / seconds for x, seconds in _timed(device, product, squares))
-    # Only the last is too large for a cache.
-    *_, bandwidth = (x.nbytes / seconds for x, seconds in _timed(device, total, matrices))
-    return {PEAK_FLOPS: flops, PEAK_BANDWIDTH: bandwidth}
+    weights = np.random.default_rng(0).normal(0, _WIDTH**-0.5, (_WIDTH, _WIDTH)).astype(dtype)
+    # The last product may be slowed by storing its result in the host's memory.
+    products = _session(device, type, "h = MatMul(x, w) y = MatMul(h, w)", w=weights)
+    flops = max(_best_rate(each, each.flops) for run in _runs(products, weights, _PRODUCT_ROWS) for each in run)
+    sums = _session(device, "float", "y = ReduceSum<axes = [1]>(x)")
+    *_, largest = _runs(sums, weights.astype(np.float32), _SUM_ROWS)
+    return {PEAK_FLOPS: flops, PEAK_BANDWIDTH: _best_rate(largest[0], largest[0].bytes)}
 
 
-def _timed(device: _Device, graph: str, inputs: Iterable[Array]) -> Iterator[tuple[Array, float]]:
-    """Ever larger inputs, each with the seconds that its kernel takes at best, until that is long enough."""
-    from onnx import parser
+def _session(device: _Device, type: str, nodes: str, **weights: Array) -> InferenceSession:
+    from onnx import numpy_helper, parser
 
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 11]> {graph}').SerializeToString()
+    graph = f"g ({type}[N, {_WIDTH}] x) => ({type}[N, M] y) {{ {nodes} }}"
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 11]> {graph}')
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
     options = SessionOptions()
     options.intra_op_num_threads = device.threads
     chosen = {} if device.kind == "cpu" else {"device_id": str(device.position)}
-    session = InferenceSession(model, options, [(PROVIDERS[device.kind], chosen)])
-    for x in inputs:
+    return InferenceSession(model.SerializeToString(), options, [(PROVIDERS[device.kind], chosen)])
+
+
+def _runs(session: InferenceSession, values: Array, row_counts: Iterable[int]) -> Iterator[list[Frame]]:
+    """The kernels, slowest first, for ever more rows of these values, until they take long enough."""
+    for rows in row_counts:
+        feed = {"x": np.resize(values, (rows, _WIDTH))}
         with tempfile.TemporaryDirectory() as folder:
             started = control.start(path := Path(folder, "peak"))
             try:
                 for _ in range(_RUNS):
-                    session.run(None, {"x": x})
+                    session.run(None, feed)
             finally:
                 control.finalize(started)
-            # Any other kernel only packs an operand, or adds partial sums.
-            nanoseconds = max(each.details[SHORTEST] for each in kernels(read_profile(path)))
-        yield x, max(nanoseconds, 1) / 1e9
-        if nanoseconds > _ENOUGH_NANOSECONDS:
+            timed = kernels(read_profile(path))
+        yield timed
+        if timed[0].details[SHORTEST] > _ENOUGH_NANOSECONDS:
             return
+
+
+def _best_rate(kernel: Frame, amount: float) -> float:
+    """Per second, in its quickest call."""
+    return float(amount / kernel.count / max(kernel.details[SHORTEST], 1) * 1e9)
