@@ -10,8 +10,8 @@ import sys
 from ostinato._devices.device import Unavailable, Unusable
 
 OLDEST_CAPABILITY = 80
-# The versions of CUDA that drivers 535, 545 and 580 bring.
-_OLDEST_CUDA, EDGE_DATA_CUDA, _CUDA_13 = 12020, 12030, 13000
+# The versions of CUDA that drivers 535, 545, 570 and 580 bring.
+_OLDEST_CUDA, EDGE_DATA_CUDA, NODE_CARVEOUT_CUDA, _CUDA_13 = 12020, 12030, 12080, 13000
 _NVML_DRIVER_NOT_LOADED = 9
 
 

@@ -6,12 +6,13 @@ import ctypes
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from ostinato._devices.cuda.driver import Context, checked
+from ostinato._devices.cuda.installation import NODE_CARVEOUT_CUDA, driver_version
 from ostinato._devices.cuda.memory import Memory
 from ostinato._devices.device import Work
 from ostinato._lazy import cached_property
@@ -22,14 +23,26 @@ from ostinato._records import dataclass
 _HIDDEN_ARGUMENTS = (0, 0)
 _STAMP_BYTES = 16
 _MOST_SPREAD = 4
+# Kernels that need at most the first of these run with the second, one of the sizes that the card can be set to.
+_LITTLE_SHARED, _LESSER_SHARED = 40 << 10, 164 << 10
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of a card whose kernels overlap: its multiprocessors, and the shared memory of each."""
+    """Of a card whose kernels overlap: its multiprocessors, and the shared memory of each.
+
+    That is `carveout` percent of the most that they can have. The rest is their L1 cache.
+    """
 
     multiprocessors: int
     shared_bytes: int
+    carveout: int = 100
+
+    def for_kernels(self, kernels: Iterable[Kernel]) -> Capacity:
+        """A load in flight holds a line of the L1 cache, so kernels that stream weights into registers want more."""
+        if driver_version() < NODE_CARVEOUT_CUDA or any(kernel.shared_bytes > _LITTLE_SHARED for kernel in kernels):
+            return self
+        return Capacity(self.multiprocessors, _LESSER_SHARED, math.floor(100 * _LESSER_SHARED / self.shared_bytes))
 
     def reserved(self, blocks: int) -> int:
         """Shared memory for a block to ask for, so that no multiprocessor takes more than its share of a small grid.
@@ -97,6 +110,7 @@ class Graph:
         self.redirects: dict[int, int] = {}
         self._context, self._work = context, work
         self._calls = [_Call(work, number) for number in range(len(work.launches))]
+        overlapping = overlapping and overlapping.for_kernels(call.kernel for call in self._calls)
         self._parameters = [_parameters(call, overlapping) for call in self._calls]
         self._nodes: list[Any] = []
         with context:
@@ -109,6 +123,8 @@ class Graph:
                 self._nodes.append(checked(added, f"record kernel '{call.kernel.name}'"))
             if overlapping:
                 _chain_programmatically(graph, self._nodes)
+            if overlapping and overlapping.carveout < 100:
+                _carve_out(self._nodes, overlapping.carveout)
             self.executable = checked(cuda.cuGraphInstantiate(graph, 0), "instantiate a graph")
         context.own(self, cuda.cuGraphExecDestroy, self.executable)
 
@@ -138,6 +154,17 @@ def _parameters(call: _Call, capacity: Capacity | None) -> Any:
     node.gridDimX, node.gridDimY, node.gridDimZ = call.blocks, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
     return node
+
+
+def _carve_out(nodes: list[Any], percent: int) -> None:
+    """For these nodes alone, since other graphs launch the same kernels."""
+    name, value = (
+        cuda.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+        cuda.CUkernelNodeAttrValue(),
+    )
+    value.sharedMemCarveout = percent
+    for node in nodes:
+        checked(cuda.cuGraphKernelNodeSetAttribute(node, name, value), "divide the shared memory of a graph")
 
 
 def _chain_programmatically(graph: Any, nodes: list[Any]) -> None:
