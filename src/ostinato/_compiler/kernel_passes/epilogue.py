@@ -15,12 +15,12 @@ import numpy as np
 
 from ostinato._compiler.context import Context
 from ostinato._compiler.kernel_passes.columns import rearrangeable, under, width, with_columns
-from ostinato._ir.kernel import NEXT_SUM, Axes, Buffer, Pointwise, Product, Read, Reduction, Store
+from ostinato._ir.kernel import NEXT_SUM, Axes, Buffer, Pointwise, Product, Read, Reduction, Store, free_axes
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode, joined_origins
-from ostinato._ir.scalar import Accumulator, Expr, Mask, undecided
-from ostinato._symbolic.dim import Axis, Dim, less_than
-from ostinato._symbolic.index import at, axes_of, extents, point_at, ravel, stride, unravel, volume
-from ostinato._symbolic.term import find, substitute
+from ostinato._ir.scalar import TRUE, Accumulator, Checked, Expr, Holds, Mask, undecided
+from ostinato._symbolic.dim import Axis, Dim, Position, less_than
+from ostinato._symbolic.index import at, axes_of, extents, loops, point_at, ravel, stride, unravel, volume
+from ostinato._symbolic.term import Term, find, substitute, transform
 
 
 class _Anchor(NamedTuple):
@@ -74,7 +74,23 @@ def _joined(
     paired = with_columns([product], column, lambda tables, axis: tables[0].take(order, axis), graph.buffers)
     kept = at(tuple(each for each in stores if each.buffer not in dead), pair, unravel(column // 2, shape))
     results = {name: view for name, view in first.results.items() if view.buffer not in dead} | dict(second.results)
-    return KernelNode(replace(paired, stores=under((-(column % 2),), kept)), joined_origins(first, second), results)
+    masked = tuple(_once_a_row(store, column) for store in under((-(column % 2),), kept))
+    return KernelNode(replace(paired, stores=masked), joined_origins(first, second), results)
+
+
+def _once_a_row(store: Store, column: Axis) -> Store:
+    """Takes the conditions that pick a store's columns off its lookups and checks that all of a row's columns share."""
+    picks = {condition for condition in store.mask if find(condition, Position) == [column]}
+
+    def freed(term: Term) -> Term:
+        if isinstance(term, Read) and column not in loops([term.offset]):
+            return replace(term, mask=tuple(condition for condition in term.mask if condition not in picks))
+        if isinstance(term, Checked):
+            valid = substitute(term.valid, {each: TRUE for each in find(term, Holds) if picks.issuperset(each.mask)})
+            return term if column in free_axes(valid) else replace(term, valid=valid)
+        return term
+
+    return transform(store, freed)
 
 
 def _matrices(product: Product) -> dict[Buffer, range]:
