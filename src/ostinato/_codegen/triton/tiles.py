@@ -69,12 +69,13 @@ def ranked(problem: Problem, chip: Chip) -> list[Tile]:
     if large_tiles.suit(problem, chip):
         tiles = [tile for tile in large_tiles.tiles(problem, chip) if problem.is_even(tile)]
         return sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))
-    gemv = list(gemv_tiles.tiles(replace(problem, parts=1)))
-    tiles = gemv * (problem.parts == 1) if gemv else list(_for_tensor_cores(problem, chip))
+    if gemv := gemv_tiles.ranked(replace(problem, parts=1), chip):
+        return gemv * (problem.parts == 1)
+    tiles = _for_tensor_cores(problem, chip)
     shapes: dict[object, list[Tile]] = defaultdict(list)
     for tile in (ordered := sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))):
         shapes[tile.rows, tile.columns, tile.stages == 1].append(tile)
-    kept = {tile for alike in shapes.values() for tile in alike[: 6 if alike[0].rows == 1 else 2]}
+    kept = {tile for alike in shapes.values() for tile in alike[:2]}
     return [tile for tile in ordered if tile in kept]
 
 
