@@ -96,6 +96,10 @@ class Epilogue:
                 for (each,) in sweep(code, count, code.machine.lanes(self.dtype), 1):
                     point = {inner: start + each.places, Accumulator(self.dtype): read(columns, held + each.places)}
                     code.store(*emit_reductions(code, substitute(stores, point)))
+                    # There are too many columns for the processor to follow, so the next block's lines are asked for.
+                    for store in stores:
+                        ahead = substitute(store.offset, {inner: start + each.start + height})
+                        code.ordered(Code.PREFETCH, code.element(store.buffer, ahead), detail=2)
 
     def _transposed(self, sums: Buffer, height: int) -> Buffer:
         code, side = self.code, self.lanes
