@@ -3,11 +3,28 @@ import pytest
 
 from ostinato._codegen.vector.outliers import Outliers
 from ostinato._dtypes import DType
+from ostinato._ir.kernel import Contraction
+from ostinato._ir.loops import simplify_loops
+from ostinato._ir.scalar import Accumulator, inside_of
+from ostinato._symbolic.dim import Axis
 from tests.codegen.harness import check, compare, random_arrays, steps
-from tests.codegen.kernels import FLOAT, HALF, image_convolution, n
+from tests.codegen.kernels import FLOAT, HALF, Buffers, image_convolution, n, read
 
 # The maps of squares of 4 cancel terms that are some tens of times the result.
 TOLERANCE = 1e-5
+
+
+def signal_convolution(length, taps, border, dilation=1, channels=64):
+    """Of two signals, with a residual."""
+    make, b, k, r, c = Buffers(), Axis(2, "b"), Axis(72, "k"), Axis(taps, "r"), Axis(channels, "c")
+    x = Axis(length + 2 * border - (taps - 1) * dilation, "x")
+    place = x + r * dilation - border
+    pixel = read(
+        make.new(FLOAT, 2 * length * channels), (b * length + place) * channels + c, inside_of([place], [length])
+    )
+    weights = make.dense(FLOAT, r, c, k, constant=True)
+    store = make.store(Accumulator(FLOAT) + make.dense(FLOAT, b, x, k), b, x, k)
+    return simplify_loops(Contraction((store,), (), (b, x), (k,), (r, c), pixel, weights))
 
 
 @pytest.mark.parametrize(
@@ -17,6 +34,12 @@ TOLERANCE = 1e-5
         (image_convolution(n + 2, 13, 40, 32, border=0, types=(HALF, HALF)), [1, 6]),
         (image_convolution(3, n, 48, 36, border=2), [1, 7]),
         (image_convolution(5, 5, 32, 32), [0]),
+        (simplify_loops(image_convolution(14, 15, 32, 32, border=0)), [0]),
+        (image_convolution(15, n + 2, 32, 32, dilation=2), [1, 14]),
+        (signal_convolution(n, 5, 2), [0, 1, 22]),
+        (signal_convolution(n, 7, 9, dilation=3), [0, 2, 50]),
+        (signal_convolution(n + 10, 11, 0), [1, 21]),
+        (signal_convolution(71, 6, 0, dilation=2), [0]),
     ],
 )
 def test_a_convolution_in_stages_agrees_with_the_oracle(host, kernel, sizes):
@@ -39,6 +62,18 @@ def test_an_outlier_stays_within_its_windows(host, kernel, size, outlier):
         np.testing.assert_allclose(got, expected, 1e-4, 2e-3)
 
 
+@pytest.mark.parametrize("outlier", [np.nan, -np.inf, 1e9])
+@pytest.mark.parametrize(("taps", "dilation"), [(5, 1), (7, 3), (9, 1)])
+def test_an_outlier_in_a_signal_stays_within_its_windows(host, taps, dilation, outlier):
+    """Where all of a run's windows have it, the error is in proportion to it, and so to the pixel's largest output."""
+    kernel = signal_convolution(n, taps, 3 * dilation, dilation)
+    signal = random_arrays(kernel, 200)[kernel.left.buffer]
+    signal[[0, -1, *range(7, len(signal), 41 * 64 + 1)]] = outlier
+    ((got, expected),) = compare(host, kernel, 200, [signal])
+    scale = np.nan_to_num(abs(expected.reshape(-1, 72)).max(1), nan=1, posinf=1).repeat(72)
+    np.testing.assert_allclose(got / scale, expected / scale, 0, 2e-5)
+
+
 def test_ordinary_data_is_never_computed_directly(host, monkeypatch):
     """With the plain weights spoilt, a square that was computed from them would show."""
     monkeypatch.setattr(Outliers, "pack", lambda self, flat, pack=Outliers.pack: pack(self, flat) * np.nan)
@@ -52,11 +87,12 @@ def test_ordinary_data_is_never_computed_directly(host, monkeypatch):
     "kernel",
     [
         image_convolution(20, 20, 8, 64),
-        image_convolution(20, 20, 32, 32, dilation=2),
+        image_convolution(20, 20, 32, 32, border=9, dilation=9),
+        signal_convolution(n, 7, 3, channels=16),
         image_convolution(20, 20, 32, 32, types=(DType.float64, DType.float64)),
         image_convolution(1, 200, 32, 32, types=(FLOAT, FLOAT)),
     ],
-    ids=["few channels", "dilated", "float64", "one row"],
+    ids=["few channels", "tiny phases", "narrow signal", "float64", "one row"],
 )
 def test_other_convolutions_stay_direct(host, kernel):
     assert len(steps(kernel, host.description.target)) == 1

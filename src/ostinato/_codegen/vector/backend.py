@@ -185,7 +185,10 @@ class VectorBackend:
     def _winograd(self, winograd: Winograd) -> _Stages:
         products = winograd.products()
         panels, weights = Panels.of(products, self.machine), products.right.buffer
-        outliers, label = Outliers(winograd, panels, weights), f"Winograd, squares of {winograd.scheme.size}"
+        outliers, label = (
+            Outliers(winograd, panels, weights),
+            f"Winograd F({winograd.scheme.size}, {winograd.scheme.taps})",
+        )
 
         def inputs(code: Emitter) -> Dim:
             outliers.measure(code)

@@ -54,7 +54,7 @@ class Outliers:
 
     def measure(self, code: Emitter) -> None:
         kernel, pixels = self.winograd.kernel, self._pixels
-        bits = self.winograd.pixel(*pixels[-2:]).bitcast(DType.int32) & 0x7FFFFFFF
+        bits = self.winograd.pixel(*pixels[-len(self.winograd.slid) :]).bitcast(DType.int32) & 0x7FFFFFFF
         largest = Reduction(DType.int32, Op.MAX, kernel.depth[-1:], bits)
         store = Store(self.magnitudes, ravel(pixels, extents(pixels)), largest)
         with code.when(less_than(0, volume(kernel.rows))), shared(code, extents(pixels)) as place:
@@ -74,48 +74,57 @@ class Outliers:
 
     @property
     def _pixels(self) -> Axes:
-        *images, down, across = self.winograd.patches
-        return *images, *(
-            Axis(axis.extent * self.winograd.scheme.size + 2, f"{axis.name}_pixel") for axis in (down, across)
-        )
+        winograd, images = self.winograd, self.winograd.patches[: -len(self.winograd.slid)]
+        sides = (axis.extent * winograd.scheme.size + self._reach - 1 for axis in winograd.patches[len(images) :])
+        return *images, *(Axis(side, f"{axis.name}_pixel") for side, axis in zip(sides, winograd.slid))
+
+    @property
+    def _reach(self) -> int:
+        """The window's length, with the zeros that fill its last piece."""
+        return self.winograd.pieces * self.winograd.scheme.taps
 
     def _is_spoilt(self, code: Emitter, index: dict[Axis, Dim]) -> Instruction:
         """A vector holds the magnitudes of the windows in one row of the square."""
-        (*images, y, x), size = self.winograd.kernel.rows, self.winograd.scheme.size
-        top, left = (substitute(each, index) for each in self.winograd.corner)
-        image = [index[axis] for axis in images]
-        across = vector(left, size, size).places
+        winograd, size, taps = self.winograd, self.winograd.scheme.size, self.winograd.taps
+        *top, left = substitute(tuple(winograd.corner(winograd.patches)), index)
+        image = [index[axis] for axis in winograd.patches[: -len(winograd.slid)]]
+        across, height = vector(left, size, size).places, taps if top else 1
 
         def magnitudes(i: int, j: int) -> Expr:
-            return read(self.magnitudes, ravel((*image, top + i, across + j), extents(self._pixels)))
+            place = *image, *(row + i for row in top), across + j
+            return read(self.magnitudes, ravel(place, extents(self._pixels)))
 
-        lines = [reduce(greater, (magnitudes(i, j) for j in range(3))) for i in range(size + 2)]
-        windows = [reduce(greater, lines[i : i + 3]) for i in range(size)]
-        peak = as_expr(code.reduce(Op.MAX, *code.evaluate(reduce(greater, windows))))
-        stored = (
-            where(holds([less_than(top + i, y.extent), less_than(across, x.extent)]), window, peak)
-            for i, window in enumerate(windows)
-        )
+        def is_stored(i: int) -> Expr:
+            return holds(map(less_than, (*(row + i for row in top), across), extents(winograd.slid)))
+
+        rows = size if top else 1
+        lines = [reduce(greater, (magnitudes(i, j) for j in range(taps))) for i in range(rows + height - 1)]
+        windows = [reduce(greater, lines[i : i + height]) for i in range(rows)]
+        beyond = (magnitudes(0, j) for j in range(taps, self._reach))
+        peak = as_expr(code.reduce(Op.MAX, *code.evaluate(reduce(greater, (*windows, *beyond)))))
+        stored = (where(is_stored(i), window, peak) for i, window in enumerate(windows))
         least = as_expr(code.reduce(Op.MIN, *code.evaluate(reduce(lesser, stored))))
         return code.evaluate((peak >= _LARGEST) | (peak - least > _WIDEST_SPREAD))[0]
 
     def _square(self, code: Emitter, index: dict[Axis, Dim]) -> None:
         """A tile is one row of the square. Places past the edge of the image repeat the last."""
         kernel, size, panels = self.winograd.kernel, self.winograd.scheme.size, self._plain
-        (*_, y, x), (column,), width = kernel.rows, kernel.columns, panels.width
-        top, left = (substitute(each, index) for each in self.winograd.corner)
+        (*down, x), (column,), width, lanes = self.winograd.slid, kernel.columns, panels.width, code.machine.lanes()
+        *top, left = substitute(tuple(self.winograd.corner(self.winograd.patches)), index)
         pixel, stores = substitute((kernel.left, with_own_axes(kernel.stores)), index)
-        sums, columns = code.local(size * width, _FLOAT), vectors(0, width, code.machine.lanes())
-        with code.loop(panels.count) as panel, code.loop(code.remaining(y.extent, top, size)) as i:
-            first = self.mapped.size + panel * volume(kernel.depth) * width
+        sums, columns = code.local(size * width, _FLOAT), vectors(0, width, lanes)
+        height = code.remaining(down[0].extent, top[0], size) if down else 1
+        with code.loop(panels.count) as panel, code.loop(height) as i:
+            first, row = (
+                self.mapped.size + panel * volume(kernel.depth) * width,
+                {y: start + i for y, start in zip(down, top)},
+            )
             weights = code.view(code.element(self.weights, first), _FLOAT)
             tile = Tile(code, pixel, kernel.rows, kernel.depth, weights, sums, -1, width, columns, 1, lambda step: None)
             places = (code.named(Extremum(False, left + j, x.extent - 1), x.extent) for j in range(size))
-            tile.sum(pixel, [{y: top + i, x: place} for place in places])
+            tile.sum(pixel, [row | {x: place} for place in places])
             with code.loop(code.remaining(x.extent, left, size)) as j:
-                for (each,) in sweep(
-                    code, code.remaining(column.extent, panel * width, width), code.machine.lanes(), 1
-                ):
-                    point = {y: top + i, x: left + j, column: panel * width + each.places}
+                for (each,) in sweep(code, code.remaining(column.extent, panel * width, width), lanes, 1):
+                    point = row | {x: left + j, column: panel * width + each.places}
                     total = {Accumulator(_FLOAT): read(sums, j * width + each.places)}
                     code.store(*emit_reductions(code, substitute(stores, {**point, **total})))

@@ -1,184 +1,187 @@
-"""3 by 3 convolutions with fewer multiplications, by Winograd's minimal filtering.
+"""Convolutions with fewer multiplications, by Winograd's minimal filtering: 3 by 3 ones, and long ones along one axis.
 
-The image is cut into overlapping patches, each of which yields a square of outputs. A linear transform of the
+The input is cut into overlapping patches, each of which yields a square or a run of outputs. A linear transform of the
 patches, and another of the weights, turn the convolution into one matrix product for each position in a patch. A third
-transform gives the outputs. Squares of 4 need a quarter of the multiplications, and squares of 2 need four ninths.
+transform gives the outputs. Squares of 4 need a quarter of the multiplications, and the others about half.
 
-The transforms mix all of a patch's pixels. `outliers` repairs the squares where that affects the result.
+The transforms mix all of a patch's pixels. `outliers` repairs the outputs where that affects the result.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from ostinato._codegen.vector.costs import size_hint
 from ostinato._codegen.vector.emitter import read
+from ostinato._codegen.vector.minimal_filtering import F2_3, F4_3, F4_4, F4_5, Scheme, Transform
 from ostinato._codegen.vector.panels import is_packed_ahead
+from ostinato._codegen.vector.sliding import as_sliding, masked_store
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.operators import widen
 from ostinato._ir.scalar import Accumulator, Expr, masked, undecided
 from ostinato._records import dataclass
-from ostinato._symbolic.dim import Axis, Dim, ceil_divide, less_than
-from ostinato._symbolic.index import extents, loops, ravel, stride, volume
+from ostinato._symbolic.dim import Axis, Dim, Shape, ceil_divide, evaluate, less_than, product
+from ostinato._symbolic.index import axes_of, extents, loops, ravel, volume
 from ostinato._symbolic.term import substitute
 
 _FLOAT = DType.float32
-_Map = Callable[..., Sequence[Expr]]
 
 # Keeps the planes of a scratch buffer from falling on the same sets of the cache.
 _PLANE_GAP = 16
+# Patches that overhang a small image, or a small phase of one, take from the saving.
+_LEAST_SAVING = 1.4
 
 
-@dataclass(frozen=True)
-class _Scheme:
-    """The three transforms along one axis. `most_weights` bounds input times output channels, as the weights grow."""
+class _Choice(NamedTuple):
+    """Where a scheme pays. Its weights grow, which bounds the product of the input's and the output's channels.
 
-    size: int
-    inputs: _Map
-    weights: Array
-    outputs: _Map
+    The transforms cost in proportion to the channels' sum, and the products to their product: `depth` is the ratio.
+    """
+
+    scheme: Scheme
     fewest_pixels: int
     most_weights: int
+    least_depth: int
 
 
-def _inputs_of_four(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, wide_even, wide_odd = c * -4 + e, b * -4 + d, e - c, d - b
-    middle = [even + odd, even - odd, wide_odd * 2 + wide_even, wide_odd * -2 + wide_even]
-    return [a * 4 + (c * -5 + e), *middle, b * 4 + (d * -5 + f)]
-
-
-def _outputs_of_four(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    return [a + (b + c) + (d + e), (d - e) * 2 + (b - c), (d + e) * 4 + (b + c), (d - e) * 8 + (b - c) + f]
-
-
-_SCHEMES = (
-    _Scheme(
-        4,
-        _inputs_of_four,
-        np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-        _outputs_of_four,
-        fewest_pixels=256,
-        most_weights=256 * 256,
-    ),
-    _Scheme(
-        2,
-        lambda a, b, c, d: [a - c, b + c, c - b, b - d],
-        np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-        lambda a, b, c, d: [a + b + c, b - c - d],
-        fewest_pixels=36,
-        most_weights=512 * 512,
-    ),
-)
+def _choices(window: Shape) -> list[_Choice]:
+    match window:
+        case (3, 3):
+            return [_Choice(F4_3, 256, 256 * 256, 16), _Choice(F2_3, 36, 512 * 512, 16)]
+        case (int(taps),) if 5 <= taps <= 16:
+            return [_Choice(F4_5 if taps == 5 else F4_4, 32, 512 * 512, 32)]
+    return []
 
 
 @dataclass(frozen=True)
 class Winograd:
-    """Three kernels, which pass their results on through two scratch buffers from position `first_scratch`."""
+    """Three kernels, which pass their results on through two scratch buffers from position `first_scratch`.
+
+    A window that is longer than the scheme's is cut into pieces, each of which takes the next patch.
+    """
 
     kernel: Contraction
-    scheme: _Scheme
+    scheme: Scheme
     first_scratch: int
 
     @staticmethod
     def of(kernel: Contraction, first_scratch: int) -> Winograd | None:
-        if not _is_plain_convolution(kernel):
+        if kernel.left.dtype is not _FLOAT or not is_packed_ahead(kernel) or not (plain := as_sliding(kernel)):
             return None
-        inputs, outputs = size_hint(kernel.depth[-1].extent), size_hint(kernel.columns[0].extent)
-        sides = [size_hint(axis.extent) for axis in kernel.rows[-2:]]
-        # The transforms cost in proportion to the channels, and the products to their square.
-        if inputs * outputs < 16 * (inputs + outputs):
-            return None
-        for scheme in _SCHEMES:
-            pixels = size_hint(volume(kernel.rows))
-            if min(sides) >= scheme.size and pixels >= scheme.fewest_pixels and inputs * outputs <= scheme.most_weights:
-                return Winograd(kernel, scheme, first_scratch)
+        *window, channels = extents(plain.depth)
+        inputs, outputs = size_hint(channels), size_hint(plain.columns[0].extent)
+        side, pixels = min(map(size_hint, extents(plain.rows[-len(window) :]))), size_hint(volume(kernel.rows))
+        for scheme, fewest_pixels, most_weights, least_depth in _choices(tuple(window)):
+            winograd, is_large = Winograd(plain, scheme, first_scratch), side >= scheme.size and pixels >= fewest_pixels
+            products = size_hint(volume(winograd.patches)) * winograd._places * winograd.pieces
+            is_worth = is_large and products * _LEAST_SAVING <= pixels * size_hint(product(window))
+            if is_worth and least_depth * (inputs + outputs) <= inputs * outputs <= most_weights:
+                return winograd
         return None
+
+    @property
+    def slid(self) -> Axes:
+        """The rows that the window slides along."""
+        return self.kernel.rows[1 - len(self.kernel.depth) :]
+
+    @property
+    def taps(self) -> int:
+        return evaluate(self.kernel.depth[0].extent, {})
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.taps / self.scheme.taps)
+
+    @property
+    def patches(self) -> Axes:
+        cut = (Axis(ceil_divide(axis.extent, self.scheme.size), f"{axis.name}_patch") for axis in self.slid)
+        return *self.kernel.rows[: -len(self.slid)], *cut
+
+    def corner(self, patches: Axes) -> list[Dim]:
+        return [axis * self.scheme.size for axis in patches[-len(self.slid) :]]
 
     @property
     def scratch(self) -> tuple[Buffer, Buffer]:
         first, second = (
-            Buffer(self.first_scratch + i, _FLOAT, self._side**2 * self._plane(channel), False)
-            for i, channel in enumerate([self.kernel.depth[-1], *self.kernel.columns])
+            Buffer(self.first_scratch + i, _FLOAT, self._places * _plane(axes), False)
+            for i, axes in enumerate([self._input_axes, self._output_axes])
         )
         return first, second
 
     def weights(self, flat: Array) -> Array:
-        windows = widen(flat, self.kernel.right.buffer.dtype).reshape(9, -1)
-        return (np.kron(self.scheme.weights, self.scheme.weights).astype(np.float32) @ windows).reshape(-1)
+        transform = reduce(np.kron, [self.scheme.weights] * len(self.slid)).astype(np.float32)
+        windows = widen(flat, self.kernel.right.buffer.dtype).reshape(self.taps ** len(self.slid), -1)
+        pieces = np.split(windows, range(transform.shape[1], len(windows), transform.shape[1]))
+        return np.hstack([transform[:, : len(piece)] @ piece for piece in pieces]).reshape(-1)
 
-    def pixel(self, row: Dim, column: Dim) -> Expr:
+    def pixel(self, *place: Dim) -> Expr:
         """An element of the padded image, which is 0 where no window reaches."""
-        (*_, y, x), (down, across, _) = self.kernel.rows, self.kernel.depth
-        reached = less_than(row, y.extent + 2), less_than(column, x.extent + 2)
-        return masked(substitute(self.kernel.left, {y: row, x: column, down: 0, across: 0}), reached)
+        reached = tuple(less_than(i, axis.extent + self.taps - 1) for i, axis in zip(place, self.slid))
+        index = dict(zip(self.slid, place)) | dict.fromkeys(self.kernel.depth[:-1], 0)
+        return masked(substitute(self.kernel.left, index), reached)
 
     def inputs(self) -> Pointwise:
-        channel, (top, left) = self.kernel.depth[-1], self.corner
-        values = _both_ways(self.scheme.inputs, lambda i, j: self.pixel(top + i, left + j), self._side)
-        stores = (Store(self.scratch[0], self._offset(place, channel), value) for place, value in enumerate(values))
-        return Pointwise(tuple(stores), (*self.patches, channel))
+        axes = self._input_axes
+        pixels = [self.pixel(*place) for place in self._spread(axes[:-1], self.scheme.side)]
+        values = self._transformed(self.scheme.inputs, pixels)
+        return Pointwise(tuple(Store(self.scratch[0], _offset(k, axes), x) for k, x in enumerate(values)), axes)
 
     def products(self) -> Contraction:
-        place, channel, (column,) = Axis(self._side**2, "place"), self.kernel.depth[-1], self.kernel.columns
-        dense = place, channel, column
+        place, channel, (column,) = Axis(self._places, "place"), self.kernel.depth[-1], self.kernel.columns
+        (piece,) = axes_of((self.pieces,), "piece")
+        depth = *loops([piece]), channel
+        dense = place, *depth, column
         weights = Buffer(self.kernel.right.buffer.position, _FLOAT, volume(dense), True)
-        left = Read(_FLOAT, (), self.scratch[0], self._offset(place, channel))
-        right = Read(_FLOAT, (), weights, ravel(dense, extents(dense)))
-        store = Store(self.scratch[1], self._offset(place, column), Accumulator(_FLOAT))
-        return Contraction((store,), (place,), self.patches, (column,), (channel,), left, right)
+        offset = substitute(_offset(place, self._input_axes), {self._input_axes[-2]: self.patches[-1] + piece})
+        left, right = Read(_FLOAT, (), self.scratch[0], offset), Read(_FLOAT, (), weights, ravel(dense, extents(dense)))
+        store = Store(self.scratch[1], _offset(place, self._output_axes), Accumulator(_FLOAT))
+        return Contraction((store,), (place,), self.patches, (column,), depth, left, right)
 
     def outputs(self) -> Pointwise:
-        (*_, y, x), (column,), (top, left) = self.kernel.rows, self.kernel.columns, self.corner
-
-        def product(i: int, j: int) -> Expr:
-            return read(self.scratch[1], self._offset(i * self._side + j, column))
-
-        places = itertools.product(range(self.scheme.size), repeat=2)
-        stores = []
-        for (i, j), value in zip(places, _both_ways(self.scheme.outputs, product, self._side)):
-            inside = undecided([less_than(top + i, y.extent), less_than(left + j, x.extent)])
+        products = [read(self.scratch[1], _offset(place, self._output_axes)) for place in range(self._places)]
+        values, stores = self._transformed(self.scheme.outputs, products), []
+        for place, value in zip(self._spread(self.patches, self.scheme.size), values):
+            inside = undecided(map(less_than, place, extents(self.slid)))
             for store in self.kernel.stores if inside is not None else ():
-                moved = substitute(store, {y: top + i, x: left + j})
-                result = substitute(masked(moved.value, inside or ()), {Accumulator(_FLOAT): value})
-                stores.append(Store(moved.buffer, moved.offset, result, (*moved.mask, *(inside or ()))))
-        return Pointwise(tuple(stores), (*self.patches, column))
+                moved = masked_store(substitute(store, dict(zip(self.slid, place))), inside or ())
+                stores.append(substitute(moved, {Accumulator(_FLOAT): value}))
+        return Pointwise(tuple(stores), self._output_axes)
 
     @property
-    def _side(self) -> int:
-        return self.scheme.size + 2
+    def _places(self) -> int:
+        return int(self.scheme.side ** len(self.slid))
 
     @property
-    def patches(self) -> Axes:
-        cut = (Axis(ceil_divide(axis.extent, self.scheme.size), f"{axis.name}_patch") for axis in self.kernel.rows[-2:])
-        return *self.kernel.rows[:-2], *cut
+    def _input_axes(self) -> Axes:
+        *outer, last = self.patches
+        return *outer, Axis(last.extent + self.pieces - 1, last.name), self.kernel.depth[-1]
 
     @property
-    def corner(self) -> list[Dim]:
-        return [axis * self.scheme.size for axis in self.patches[-2:]]
+    def _output_axes(self) -> Axes:
+        return *self.patches, *self.kernel.columns
 
-    def _plane(self, channel: Axis) -> Dim:
-        return volume(self.patches) * channel.extent + _PLANE_GAP
+    def _spread(self, patches: Axes, side: int) -> Iterable[Shape]:
+        """The places of a square or a run from a patch's corner, in row-major order."""
+        return itertools.product(*([start + i for i in range(side)] for start in self.corner(patches)))
 
-    def _offset(self, place: Dim, channel: Axis) -> Dim:
-        axes = *self.patches, channel
-        return place * self._plane(channel) + ravel(axes, extents(axes))
-
-
-def _both_ways(along: _Map, element: Callable[[int, int], Expr], side: int) -> list[Expr]:
-    """Transforms a square's columns and then its rows. The result is in row-major order."""
-    columns = [along(*(element(i, j) for i in range(side))) for j in range(side)]
-    return [value for row in zip(*columns) for value in along(*row)]
+    def _transformed(self, along: Transform, values: Sequence[Expr]) -> Sequence[Expr]:
+        """Transforms a run, or a square's columns and then its rows."""
+        if len(self.slid) == 1:
+            return along(*values)
+        columns = [along(*values[j :: self.scheme.side]) for j in range(self.scheme.side)]
+        return [value for row in zip(*columns) for value in along(*row)]
 
 
-def _is_plain_convolution(kernel: Contraction) -> bool:
-    """Whether it is a 3 by 3 convolution whose stride equals its dilation, over contiguous channels."""
-    if kernel.batch or len(kernel.rows) < 2 or len(kernel.columns) != 1 or extents(kernel.depth[:-1]) != (3, 3):
-        return False
-    left, pairs = kernel.left, list(zip(kernel.rows[-2:], kernel.depth))
-    slides = all(stride(dim, row) == stride(dim, tap) for dim in (left.offset, *left.mask) for row, tap in pairs)
-    is_dense = stride(left.offset, kernel.depth[-1]) == 1 and kernel.depth[-1] not in loops(left.mask)
-    return left.dtype is _FLOAT and is_packed_ahead(kernel) and slides and is_dense
+def _plane(axes: Axes) -> Dim:
+    return volume(axes) + _PLANE_GAP
+
+
+def _offset(place: Dim, axes: Axes) -> Dim:
+    return place * _plane(axes) + ravel(axes, extents(axes))
