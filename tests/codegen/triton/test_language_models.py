@@ -6,7 +6,7 @@ import pytest
 from tests.codegen.triton.test_models import launched
 from tests.compiler.test_epilogues import followed_by, rows_at_places
 from tests.compiler.test_horizontal import FAMILIES, TYPES, after_normalisation
-from tests.support import agree, build, normal, session
+from tests.support import agree, assert_close, build, normal, session
 
 
 @pytest.mark.parametrize(
@@ -57,3 +57,21 @@ def test_tiles_before_the_diagonal_take_no_mask(provider, window):
     )
     feed = {"q": normal(1, 70, 80), "k": normal(1, 70, 80, seed=1), "past": normal(1, 1, 530, 80)}
     agree(model, feed | {"last": np.int32([599]), "total": np.array(600, np.int32)}, provider=provider, tolerance=1e-5)
+
+
+def test_heads_that_share_their_keys_decode_together(provider):
+    model = build(
+        """g (float16[2, S, 96] q, float16[2, S, 32] k, float16[2, 2, P, 16] past, int32[2] lasts, int32 total)
+            => (float16[2, S, 96] y, float16[2, 2, T, 16] keys, float16[2, 2, T, 16] values) {
+            y, keys, values = com.microsoft.GroupQueryAttention
+                <num_heads = 6, kv_num_heads = 2>(q, k, k, past, past, lasts, total) }"""
+    )
+
+    def after(past, count):
+        shapes = {"q": (2, count, 96), "k": (2, count, 32), "past": (2, 2, past, 16)}
+        feed = {name: normal(*shape, dtype=np.float16) for name, shape in shapes.items()}
+        return feed | {"lasts": np.int32([past + count - 1] * 2), "total": np.array(past + count, np.int32)}
+
+    ours, expected = session(model, provider), session(model)
+    for feed in after(40, 1), after(140, 1), after(140, 7):
+        assert_close(ours.run(None, feed), expected.run(None, feed), 2e-3)

@@ -23,6 +23,14 @@ def test_a_product_of_any_size(capability, itemsize, tensor_cores):
         assert ranked(problem, Chip(capability, tensor_cores)), problem
 
 
+@pytest.mark.parametrize(("bits", "run"), [(16, 0), (8, 16), (4, 16), (4, 32)])
+def test_a_gemv_of_any_size_has_room_for_a_pair_of_columns(bits, run):
+    for columns, depth, prologue in itertools.product((2, 896, 150_000), (32, 576, 3072, 14336), (False, True)):
+        problem = Problem(1, 1, columns, depth, 2, bits, True, True, False, prologue=prologue, run=run, paired=True)
+        tile = ranked(problem, Chip(90, True))[0]
+        assert tile.rows == 1 and tile.columns % 2 == 0, problem
+
+
 @pytest.mark.parametrize("heads", [2, 5000, n])
 @pytest.mark.parametrize("queries", [1, 16, 40, 1000])
 def test_attention_of_any_size(heads, queries):

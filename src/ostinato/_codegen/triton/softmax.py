@@ -44,9 +44,9 @@ def valued(kernel: Attention) -> Mask:
 
 def locate(code: Writer, kernel: Attention) -> None:
     """Does the divisions of the block's indices, which need not follow the dependency wait."""
-    for access in (*find(kernel, Read), *find(kernel, Store)):
-        if not find(access.offset, Computed):
-            code.dim(substitute(access.offset, dict.fromkeys((kernel.keys, kernel.depth, kernel.width), 0)))
+    for offset in [read.offset for read in find(kernel, Read)] + [store.offset for store in find(kernel, Store)]:
+        if not find(offset, Computed):
+            code.dim(substitute(offset, dict.fromkeys((kernel.keys, kernel.depth, kernel.width), 0)))
 
 
 def prefetch_keys(code: Writer, kernel: Attention, number: str | int, count: int) -> None:

@@ -71,7 +71,7 @@ def ranked(problem: Problem, chip: Chip) -> list[Tile]:
         return sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))
     if gemv := gemv_tiles.ranked(replace(problem, parts=1), chip):
         return gemv * (problem.parts == 1)
-    tiles = _for_tensor_cores(problem, chip)
+    tiles = list(_for_tensor_cores(problem, chip))
     shapes: dict[object, list[Tile]] = defaultdict(list)
     for tile in (ordered := sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))):
         shapes[tile.rows, tile.columns, tile.stages == 1].append(tile)

@@ -78,7 +78,8 @@ def _buffer_count(family: Sequence[KernelNode]) -> int:
 def _merged(family: list[KernelNode], buffers: BufferTable) -> KernelNode:
     kernels = [node.kernel for node in family if isinstance(node.kernel, Product)]
     column = Axis(sum(map(width, kernels)), "merged")
-    stores, start = [], 0
+    stores: list[Store] = []
+    start = 0
     for kernel in kernels:
         own = column - start
         stores += under((own, less_than(own, width(kernel))), substitute(kernel.stores, {kernel.columns[0]: own}))
