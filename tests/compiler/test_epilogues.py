@@ -6,6 +6,7 @@ import pytest
 from ostinato._compiler.pipeline import compile_model
 from ostinato._onnx.reader import read_model
 from ostinato._plan.plan import steps
+from tests.compiler.oracle import agree_at_every_stage
 from tests.compiler.test_fusion import CUDA_TARGET, operators
 from tests.compiler.test_horizontal import projection
 from tests.support import agree, build, normal
@@ -51,3 +52,8 @@ def test_layers_that_check_the_same_places_share_their_kernels():
     )
     plan = compile_model(read_model(model), CUDA_TARGET, {})
     assert len({step.variants[0].program.key for step in steps(plan)}) == 1
+
+
+@pytest.mark.parametrize("name", ["rotation by halves", "gate"])
+def test_the_oracle_runs_paired_columns(name):
+    agree_at_every_stage(followed_by(name, 4), "cuda", rows_at_places(3))
