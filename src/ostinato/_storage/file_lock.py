@@ -66,9 +66,11 @@ if sys.platform == "win32":
             path.unlink()
 
 else:
-    import fcntl
 
     def _acquire(file: FileIO, path: Path) -> bool:
+        # Imported here since the browser's Python loads this module too, and takes no lock.
+        import fcntl
+
         with suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have deleted the file since it was opened.
