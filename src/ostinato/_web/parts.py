@@ -25,10 +25,10 @@ _GOLDEN = 0x9E3779B1
 _WORDS_AT_ONCE = 1 << 16
 
 
-def part_json(plans: Sequence[Plan], kernels: Sequence[Json], weight_files: Sequence[Json]) -> Json:
+def part_json(plans: Sequence[Plan], kernels: Sequence[Json], files: Sequence[Json]) -> Json:
     """The player takes the first of `kernels` whose features it has."""
-    sizes = {key: offset + length for file in weight_files for key, offset, length in file["stretches"]}
-    return {"plans": list(map(encode_plan, plans)), "kernels": kernels, "weights": sizes, "weightFiles": weight_files}
+    sizes = {key: offset + length for file in files for key, offset, length in file["stretches"]}
+    return {"plans": list(map(encode_plan, plans)), "kernels": kernels, "weights": sizes, "weightFiles": files}
 
 
 def write_kernels(plans: Sequence[Plan], features: Sequence[str], write: Write) -> Json:
@@ -42,15 +42,18 @@ def write_kernels(plans: Sequence[Plan], features: Sequence[str], write: Write) 
 
 
 def write_weights(weights: Mapping[str, Array], write: Write) -> list[Json]:
+    return [file | write_file(file["name"], data, write) for file, data in weight_files(weights)]
+
+
+def weight_files(weights: Mapping[str, Array]) -> Iterator[tuple[Json, bytes]]:
+    """Each one's description, which lacks the checksum, and its contents."""
     flat = {key: np.ravel(weight).view(np.uint8) for key, weight in weights.items()}
-    files = []
     for stretches in _cut(flat):
         pieces = ((flat[key][start : start + size], size) for key, start, size in stretches)
         data = b"".join(part for piece, size in pieces for part in (piece.data, bytes(size - len(piece))))
         # A key is a hash of its weight.
         name = f"weights-{short_hash(to_bytes(stretches))}.bin"
-        files.append({**write_file(name, data, write), "stretches": stretches})
-    return files
+        yield {"name": name, "bytes": len(data), "stretches": stretches}, data
 
 
 def checksum(data: bytes) -> int:

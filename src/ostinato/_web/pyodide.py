@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import importlib.util
 import io
 import json
@@ -12,7 +13,6 @@ import sys
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -26,7 +26,8 @@ _WHEEL_TAGS = "--python-version", "3.14", "--platform", "pyemscripten_2026_0_was
 
 RUNTIME = "pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm"
 STANDARD_LIBRARY, PACKAGES, LOCK = "python_stdlib.zip", "packages.zip", "pyodide-lock.json"
-SNAPSHOT = "snapshot.deflate"
+# A host would unpack a file that is named .gz.
+SNAPSHOT = "snapshot.gzip"
 # The path at which Python finds each of NumPy's shared libraries, and the file that it is served as.
 LIBRARIES = [
     (f"/packages/numpy/{name}.cpython-314-wasm32-emscripten.so", f"numpy-{name.rpartition('/_')[2]}.wasm")
@@ -121,7 +122,7 @@ def _pack(fetched: Mapping[str, bytes]) -> _Files:
     report(stage, 2, 2)
     library = {name: data for name, data in library.items() if not _UNUSED_IN_LIBRARY.match(name)}
     archives = {STANDARD_LIBRARY: not_imported(library), PACKAGES: not_imported(packages)}
-    return {**archives, **libraries, SNAPSHOT: zlib.compress(memory)}
+    return {**archives, **libraries, SNAPSHOT: gzip.compress(memory, 6, mtime=0)}
 
 
 def _in_node(script: str, files: Mapping[str, bytes], result: str) -> bytes:

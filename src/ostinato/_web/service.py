@@ -22,7 +22,7 @@ from ostinato._storage.bundle import weight_keys
 from ostinato._storage.signature import signature_of
 from ostinato._storage.source import parse
 from ostinato._web.format import Json, signature_json, to_bytes, web_target
-from ostinato._web.parts import part_json, write_kernels, write_weights
+from ostinato._web.parts import part_json, weight_files, write_kernels
 
 
 def answer(operation: str, request: Json) -> Json:
@@ -35,7 +35,9 @@ def answer(operation: str, request: Json) -> Json:
 
 
 def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings: str) -> Json:
-    """A part, with the weights that the player does not have yet."""
+    """A part, with the weights that the player does not have yet. The player computes their checksums, off the path
+    to the first result.
+    """
     given = json.loads(settings)
 
     def external_data(location: str) -> memoryview:
@@ -57,8 +59,9 @@ def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings
     known = set(given["weights"])
     files: dict[str, bytes] = {}
     kernels = write_kernels([plan], features, files.__setitem__)
-    new = write_weights({key: weights[key] for key in weight_keys(plan) if key not in known}, files.__setitem__)
-    document = {"signature": signature_json(signature), "part": part_json([plan], [kernels], new)}
+    new = list(weight_files({key: weights[key] for key in weight_keys(plan) if key not in known}))
+    files |= {file["name"]: data for file, data in new}
+    document = {"signature": signature_json(signature), "part": part_json([plan], [kernels], [file for file, _ in new])}
     return {"document": to_bytes(document).decode(), "files": list(files.items())}
 
 

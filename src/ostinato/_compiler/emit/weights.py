@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from ostinato._parallel import parallel_map
 # For a smaller weight, threads would spend their time passing the GIL.
 _WORTH_A_THREAD = 1 << 20
 _HASHED_AT_ONCE = 16 << 20
+# WebAssembly has no SHA instructions, and there BLAKE2 takes a third of the time.
+_hash = hashlib.blake2b if sys.platform == "emscripten" else hashlib.sha256
 
 
 class Weight(NamedTuple):
@@ -43,8 +46,8 @@ def store_weights(
 
 def _key(raw: Array) -> str:
     if raw.size <= _HASHED_AT_ONCE:
-        return hashlib.sha256(raw.data).hexdigest()[:32]
+        return _hash(raw.data).hexdigest()[:32]
     parts = [raw[start : start + _HASHED_AT_ONCE] for start in range(0, raw.size, _HASHED_AT_ONCE)]
     # Another function joins the parts' digests, or a small weight could be made to have this one's key.
-    digests = parallel_map(lambda part: hashlib.sha256(part.data).digest(), parts)
+    digests = parallel_map(lambda part: _hash(part.data).digest(), parts)
     return hashlib.sha512(b"".join(digests)).hexdigest()[:32]

@@ -2,15 +2,13 @@
 
 import { messageOf, OstinatoError } from "./errors.mjs";
 import { nodeModule } from "./node.mjs";
-import { nextTask } from "./pacer.mjs";
+import { nextTask, SLICE_BYTES, slicesOf } from "./pacer.mjs";
 
 /** @import { StoredFile } from "./format.mjs" */
 /** @import { Bytes } from "./internal.mjs" */
 
 // Small enough to stay in the processor's cache while it is checked and copied.
 const BLOCK_BYTES = 256 << 10;
-// A file that has arrived already is passed on in slices, between which the page has its turn.
-const SLICE_BYTES = 4 << 20;
 const GOLDEN = 0x9e3779b1;
 
 /** In Node, text that is not a URL is a path. @param {string | URL} address @returns {Promise<URL>} */
@@ -39,7 +37,15 @@ export async function* chunksOf(response, name) {
   const reader = response.body?.getReader();
   if (!reader) return;
   try {
-    for (let next = await reader.read(); !next.done; next = await reader.read()) yield next.value;
+    let unbroken = 0;
+    for (let next = await reader.read(); !next.done; next = await reader.read()) {
+      yield next.value;
+      unbroken += next.value.length;
+      if (unbroken < SLICE_BYTES) continue;
+      // Chunks that have arrived already would follow each other without a turn for the page.
+      unbroken = 0;
+      await nextTask();
+    }
   } catch (error) {
     throw new OstinatoError("NoSuchFile", `the download of ${name} broke off: ${messageOf(error)}.`);
   } finally {
@@ -49,9 +55,14 @@ export async function* chunksOf(response, name) {
 
 /**
  * Passes a file on a block at a time, as it arrives, and throws at the end if it is not as described.
- * @param {Response} response @param {StoredFile} file @param {(block: Bytes, offset: number) => void} take
+ * Bytes in place of a response have not travelled, and are not checked.
+ * @param {Response | Bytes} response @param {StoredFile} file @param {(block: Bytes, offset: number) => void} take
  */
 export async function stream(response, file, take) {
+  if (response instanceof Uint8Array) {
+    for await (const [slice, offset] of slicesOf(response)) take(slice, offset);
+    return;
+  }
   const block = new Uint8Array(BLOCK_BYTES);
   let [offset, filled, sum] = [0, 0, 0];
   const damaged = (/** @type {string} */ sign) => {
@@ -70,14 +81,13 @@ export async function stream(response, file, take) {
       sum += checksum(new Int32Array(block.fill(0, filled).buffer), offset / 4);
       take(block.subarray(0, filled), offset);
       [offset, filled] = [offset + filled, 0];
-      if (offset % SLICE_BYTES === 0) await nextTask();
     }
   }
   if (offset < file.bytes) throw damaged(`it has ${offset + filled} bytes of ${file.bytes}`);
   if (sum >>> 0 !== file.checksum) throw damaged("its checksum differs");
 }
 
-/** The whole of a file, checked. @param {Response} response @param {StoredFile} file @param {(bytes: number) => void} advance */
+/** The whole of a file, checked. @param {Response | Bytes} response @param {StoredFile} file @param {(bytes: number) => void} advance */
 export async function download(response, file, advance) {
   const contents = new Uint8Array(file.bytes);
   await stream(response, file, (block, offset) => {
@@ -85,6 +95,15 @@ export async function download(response, file, advance) {
     advance(block.length);
   });
   return contents;
+}
+
+/** Of a file of whole words. @param {Bytes} bytes */
+export async function checksumOf(bytes) {
+  let sum = 0;
+  for await (const [{ buffer, byteOffset, length }, offset] of slicesOf(bytes)) {
+    sum += checksum(new Int32Array(buffer, byteOffset, length / 4), offset / 4);
+  }
+  return sum >>> 0;
 }
 
 /** The part of `parts.checksum` that is due to the words from number `first` on. @param {Int32Array} words @param {number} first */

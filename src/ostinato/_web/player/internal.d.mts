@@ -84,4 +84,4 @@ export interface Source {
 }
 
 export type Options = InferenceSession.SessionOptions;
-export type Fetcher = (name: string, signal: AbortSignal) => Promise<Response>;
+export type Fetcher = (name: string, signal: AbortSignal) => Promise<Response | Bytes>;

@@ -10,6 +10,7 @@ import { invalidArgument } from "./errors.mjs";
 /** Its bytes are its own. `path` is how the model names its external data. @typedef {{bytes: Bytes, name: string, url?: URL, path: string}} ModelFile */
 
 const OPENING_BRACE = 0x7b;
+const MOST_RESERVED_BYTES = 1 << 30;
 
 /** No ONNX model starts as JSON does. @param {Uint8Array} start */
 export function isExported(start) {
@@ -28,16 +29,16 @@ export async function readModelFiles(model, { externalData = [], onProgress }, w
   const total = opened.every(({ size }) => size) ? opened.reduce((sum, { size }) => sum + size, 0) : 0;
   let loaded = 0;
   return Promise.all(
-    opened.map(async ({ chunks, name, url }, place) => {
-      const received = [];
-      let length = 0;
+    opened.map(async ({ chunks, size, name, url }, place) => {
+      let [bytes, length] = [new Uint8Array(Math.min(size, MOST_RESERVED_BYTES)), 0];
       for await (const chunk of chunks) {
         if (!place) watch(chunk, length, name);
-        received.push(chunk);
+        if (length + chunk.length > bytes.length) bytes = resized(bytes, Math.max(2 * length, length + chunk.length));
+        bytes.set(chunk, length);
         [length, loaded] = [length + chunk.length, loaded + chunk.length];
         onProgress?.({ stage: "model", loaded, total });
       }
-      return { bytes: joined(received, length), name, url, path: given[place].path.replace(/^\.\//, "") };
+      return { bytes: resized(bytes, length), name, url, path: given[place].path.replace(/^\.\//, "") };
     }),
   );
 }
@@ -67,17 +68,13 @@ async function open(source) {
   if (!ArrayBuffer.isView(view)) {
     throw invalidArgument("a model, or its external data, is given as a URL, as bytes or as a Blob.");
   }
-  return { chunks: [viewBytes(view).slice()], size: view.byteLength, name };
+  return { chunks: [/** @type {Bytes} */ (viewBytes(view))], size: view.byteLength, name };
 }
 
-/** @param {Bytes[]} chunks @param {number} length */
-function joined(chunks, length) {
-  if (chunks[0]?.buffer.byteLength === length && chunks.length === 1) return chunks[0];
-  const whole = new Uint8Array(length);
-  let offset = 0;
-  for (const chunk of chunks) {
-    whole.set(chunk, offset);
-    offset += chunk.length;
-  }
-  return whole;
+/** @param {Bytes} bytes @param {number} length */
+function resized(bytes, length) {
+  if (length === bytes.length) return bytes;
+  const copy = new Uint8Array(length);
+  copy.set(bytes.subarray(0, length));
+  return copy;
 }

@@ -1,11 +1,12 @@
-// Lets a run be terminated in a long loop, which would otherwise keep the event loop and queue work without bound.
+// Cuts long work into slices, so that it does not keep the event loop.
 
-/** @import { Device } from "./internal.mjs" */
+/** @import { Bytes, Device } from "./internal.mjs" */
 
 const SLICE_MILLISECONDS = 20;
 const MOST_GROWTH = 16;
+export const SLICE_BYTES = 4 << 20;
 
-/** Cuts a run into time slices. It waits for the device after each, and sizes the next by the time that this took. */
+/** Lets a run be terminated in a long loop. It waits for the device after each slice, and sizes the next by its time. */
 export class Pacer {
   #device;
   #iterations = 0;
@@ -30,6 +31,14 @@ export class Pacer {
       this.#lastYield = performance.now();
     }
     [this.#iterations, this.#sliceBegan] = [1, performance.now()];
+  }
+}
+
+/** Each with its offset. The page has its turn between them. @param {Bytes} bytes @returns {AsyncGenerator<[Bytes, number]>} */
+export async function* slicesOf(bytes) {
+  for (let offset = 0; offset < bytes.length; offset += SLICE_BYTES) {
+    if (offset) await nextTask();
+    yield [bytes.subarray(offset, offset + SLICE_BYTES), offset];
   }
 }
 

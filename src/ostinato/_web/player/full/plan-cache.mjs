@@ -1,6 +1,7 @@
 // Keeps a model's Plans in the browser's cache. Nothing that goes wrong there is an error: the entry is just missing.
 
 import { BUILD } from "../build.mjs";
+import { checksumOf } from "../download.mjs";
 import { OstinatoError } from "../errors.mjs";
 import { digestOf } from "../model-files.mjs";
 
@@ -64,6 +65,9 @@ export class PlanCache {
     try {
       const others = (await caches.keys()).filter((name) => name.startsWith(CACHE_PREFIX) && name !== this.#name);
       await Promise.all(others.slice(0, 1 - MOST_CACHES).map((name) => caches.delete(name)));
+      for (const file of "parts" in index ? index.parts.flatMap(({ weightFiles }) => weightFiles) : []) {
+        file.checksum ??= await checksumOf(/** @type {Bytes} */ (files.get(file.name)));
+      }
       const cache = await caches.open(this.#name);
       for (const [name, bytes] of files) await cache.put(KEY_PREFIX + name, new Response(bytes));
       await cache.put(`${KEY_PREFIX}index.json`, Response.json(index));

@@ -4,6 +4,7 @@ import { Declined, isNamed } from "../errors.mjs";
 import { digestOf, isExported, readModelFiles } from "../model-files.mjs";
 import { Mutex } from "../mutex.mjs";
 import { dimensionOverrides } from "../options.mjs";
+import { SLICE_BYTES, slicesOf } from "../pacer.mjs";
 import { exportedSource } from "../reduced.mjs";
 import { askPython, prestartPython } from "./compiler.mjs";
 import { hasCache, isCacheEmpty, PlanCache } from "./plan-cache.mjs";
@@ -39,6 +40,7 @@ class CompiledSource {
   #contents;
   /** The same, for any later one. A Blob can wait on disk. */
   #blobs;
+  /** @type {Promise<string[][]> | undefined} */
   #digests;
   #options;
   #dimensions;
@@ -50,8 +52,7 @@ class CompiledSource {
     this.#name = files[0].name;
     this.#paths = files.slice(1).map(({ path }) => path);
     this.#contents = files.map(({ bytes }) => bytes);
-    this.#blobs = this.#contents.map((bytes) => new Blob([bytes]));
-    this.#digests = usesCache(options) ? Promise.all(this.#contents.map(digestOf)) : null;
+    this.#blobs = Promise.all(this.#contents.map(toBlob));
     this.#options = options;
     this.#dimensions = [...dimensionOverrides(options)].sort();
     this.#mustCompile = mustCompile;
@@ -87,7 +88,7 @@ class CompiledSource {
     const files = new Map(result.files);
     // Outputs are inferred without an example, so that what is said of them holds for every input.
     if (!example) compiled.signature = signature;
-    await compiled.add(part, async (name) => new Response(files.get(name)), this.#options.onProgress);
+    await compiled.add(part, async (name) => files.get(name), this.#options.onProgress);
     compiled.compiles++;
     this.#store(compiled, { signature: compiled.signature, parts: [...compiled.parts] }, files);
   }
@@ -115,8 +116,8 @@ class CompiledSource {
       example: example && { ...example, values: example.values.map(([name, x]) => [name, String(x)]) },
       weights: [...compiled.weights.keys()],
     };
-    const read = async (/** @type {Blob} */ blob) => new Uint8Array(await blob.arrayBuffer());
-    const contents = this.#contents ?? (await Promise.all(this.#blobs.map(read)));
+    const blobs = await this.#blobs;
+    const contents = this.#contents ?? (await Promise.all(blobs.map(contentsOf)));
     this.#contents = null;
     const external = this.#paths.map((path, place) => [path, contents[place + 1]]);
     const request = { model: contents[0], external, settings: JSON.stringify(settings) };
@@ -135,8 +136,32 @@ class CompiledSource {
 
   /** @param {CompiledModel} compiled */
   async #planCache(compiled) {
-    return this.#digests && PlanCache.of([await this.#digests, this.#paths, this.#dimensions, targetOf(compiled)]);
+    if (!usesCache(this.#options)) return null;
+    this.#digests ??= Promise.all((this.#contents ?? (await this.#blobs)).map(digestsOf));
+    return PlanCache.of([await this.#digests, this.#paths, this.#dimensions, targetOf(compiled)]);
   }
+}
+
+/** @param {Bytes} bytes */
+async function toBlob(bytes) {
+  const parts = [];
+  for await (const [slice] of slicesOf(bytes)) parts.push(new Blob([slice]));
+  return new Blob(parts);
+}
+
+/** @param {Blob} blob */
+async function contentsOf(blob) {
+  return new Uint8Array(await blob.arrayBuffer());
+}
+
+/** One for each slice, since a browser copies what it hashes before it returns. @param {Bytes | Blob} file */
+async function digestsOf(file) {
+  const digests = [];
+  for (let start = 0; start < (file instanceof Blob ? file.size : file.length); start += SLICE_BYTES) {
+    const slice = file.slice(start, start + SLICE_BYTES);
+    digests.push(await digestOf(slice instanceof Blob ? await contentsOf(slice) : slice));
+  }
+  return digests;
 }
 
 /** @param {CompiledModel} compiled */

@@ -1,5 +1,6 @@
 // The full build's worker: Python, which compiles models and runs host nodes.
 
+import { chunksOf } from "../download.mjs";
 import { OstinatoError } from "../errors.mjs";
 import { nodeModule } from "../node.mjs";
 import { answerRequests } from "../workers.mjs";
@@ -28,16 +29,30 @@ async function startPython({ files, libraries }) {
     const file = files[String(url).replace(/.*\//, "")];
     return new Response(file, { status: file ? 200 : 404, headers: { "Content-Type": "application/wasm" } });
   };
-  const memory = new Response(files["snapshot.deflate"]).body?.pipeThrough(new DecompressionStream("deflate"));
-  pyodide = await scripts.loadPyodide({
-    indexURL: scripts.indexURL,
-    createPyodideModule: linkingFirst(
-      scripts.createModule,
-      libraries.map(([path, name]) => [path, files[name]]),
-    ),
-    _loadSnapshot: new Response(memory).arrayBuffer(),
-  });
+  const packed = files["snapshot.gzip"];
+  // A gzip file ends with its unpacked size.
+  const snapshot = new Uint8Array(new DataView(packed.buffer).getUint32(packed.length - 4, true));
+  const createModule = linkingFirst(
+    scripts.createModule,
+    libraries.map(([path, name]) => [path, files[name]]),
+  );
+  // Pyodide reads the snapshot only once it has its module, so the two are made side by side.
+  const createPyodideModule = async (/** @type {unknown} */ settings) => {
+    const [module] = await Promise.all([createModule(settings), unpack(packed, snapshot)]);
+    return module;
+  };
+  pyodide = await scripts.loadPyodide({ indexURL: scripts.indexURL, createPyodideModule, _loadSnapshot: snapshot });
   pyodide.FS.writeFile("/packages.zip", files["packages.zip"], { canOwn: true });
+}
+
+/** @param {Bytes} packed @param {Bytes} destination */
+async function unpack(packed, destination) {
+  const unpacked = new Response(packed).body?.pipeThrough(new DecompressionStream("gzip"));
+  let offset = 0;
+  for await (const chunk of chunksOf(new Response(unpacked), "Python's snapshot")) {
+    destination.set(chunk, offset);
+    offset += chunk.length;
+  }
 }
 
 /** @param {string} operation @param {object} request @param {Transferable[]} transfer */
