@@ -27,6 +27,10 @@ def test_an_answer_ends_with_its_speed(style, tmp_path):
     assert errors.endswith(" tokens a second\n")
 
 
+def test_the_help_lists_the_options():
+    assert "max-tokens" in printed("chat", "--help")
+
+
 def test_a_turn_runs_only_what_is_new(tmp_path, monkeypatch):
     fed, append = [], og.Generator.append_tokens
     monkeypatch.setattr(og.Generator, "append_tokens", lambda self, tokens: append(self, fed.append(tokens) or tokens))

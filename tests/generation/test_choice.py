@@ -50,7 +50,7 @@ def test_a_text_does_not_end_before_min_length():
     assert made.get_sequence(0).tolist() == [7, 8, 9, 9, 9]
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(4, 1, 4), (4, 0.8, 3), (0, 1, 6), (0, 0.8, 4), (0, 0.1, 1)])
+@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(3, 1, 3), (4, 0.8, 3), (0, 1, 6), (0, 0.8, 4), (0, 0.1, 1)])
 def test_draws_follow_the_distribution(top_k, top_p, kept, provider):
     tokens, weights, rows = [30, 9, 49, 17, 8, 22], np.array([0.3, 0.25, 0.2, 0.12, 0.08, 0.05]), 50
     logits = np.full((rows, VOCABULARY), -np.inf)

@@ -8,7 +8,7 @@ import pytest
 import ostinato.genai as og
 from benchmarks.decode.case import Case
 from benchmarks.decode.export import export
-from ostinato._generation.stepper import Lane
+from ostinato._generation.lane import Lane
 from tests.generation.models import (
     END,
     GRAPHS,
@@ -109,7 +109,7 @@ def test_the_caches_grow_as_far_as_the_context(monkeypatch, runs_ahead):
     monkeypatch.setattr("ostinato._generation.decoder._MOST_FIRST_CAPACITY", 1)
     (model := opened())._idle.clear()
     made = generator(model, prompt_of(250))
-    assert made._search.decoder.capacity == 256
+    assert made._search.decoder.caches.capacity == 256
     finish(made)
     text = made.get_sequence(0)
     logits = expected_logits("grouped", text)[249:-1]

@@ -22,6 +22,11 @@ def test_special_tokens_are_neither_added_nor_shown_unless_asked(tokenizer):
     assert (tokenizer.bos_token_id, tokenizer.to_token_id("</s>"), tokenizer.to_token_id("ab")) == (4, END, -1)
 
 
+def test_bytes_that_were_no_text_are_refused(tokenizer):
+    with pytest.raises(RuntimeError, match="not valid Unicode, at character 1"):
+        tokenizer.encode(b"a\xff".decode(errors="surrogateescape"))
+
+
 def test_a_batch_is_padded_at_the_end(tokenizer):
     batch = tokenizer.encode_batch(["a", "a b"])
     assert batch.shape() == [2, 3] and batch.as_numpy()[0, 1:].tolist() == [PAD, PAD]

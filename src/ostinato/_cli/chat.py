@@ -30,6 +30,9 @@ def chat(
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    speculate: Annotated[
+        bool | None, typer.Option(help="Check several tokens at once where the text repeats. On the CPU, unless given.")
+    ] = None,
     device: options.Device = None,
     option: options.ProviderOptions = None,
     threads: options.Threads = 0,
@@ -46,10 +49,11 @@ def chat(
         config.set_provider_option(kind, name, value)
     config.overlay(f'{{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {threads}}}}}}}}}')
     search = {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature}
+    search |= {} if seed is None else {"random_seed": seed}
+    # On a GPU a draft rounds differently from single steps, and could change the answer.
+    speculate = kind == "cpu" if speculate is None else speculate
     with showing_progress():
-        conversation = Conversation(
-            genai.Model(config), tokenizer, system, search | ({} if seed is None else {"random_seed": seed})
-        )
+        conversation = Conversation(genai.Model(config), tokenizer, system, search, speculate)
     is_interactive = prompt is None and sys.stdin.isatty()
     for message in _lines(is_interactive) if prompt is None else [prompt]:
         try:

@@ -15,7 +15,7 @@ from ostinato._onnx.model import Model
 from ostinato._records import dataclass
 
 # float32[len(SETTING_NAMES)]
-SETTINGS, SETTING_NAMES = f"{PREFIX}settings", ("temperature", "top_p", "repetition_penalty", "min_length")
+SETTINGS, SETTING_NAMES = f"{PREFIX}settings", ("temperature", "top_k", "top_p", "repetition_penalty", "min_length")
 # float32[length, rows], uniform from 0 to 1.
 NOISE = f"{PREFIX}noise"
 LONGER_TEXT = f"{PREFIX}longer_text"
@@ -33,8 +33,8 @@ _SEARCH_SPAN, _SEARCH_FAN, _SEARCH_ROUNDS = 32.0, 16, 5
 class Rules:
     """The search options that change the graph. The others are in `SETTINGS`, so that changing them compiles nothing.
 
-    `top_k` is 1 for greedy search and 0 for the whole vocabulary. `delayed` has the tokens that `min_length` forbids.
-    With `candidates`, it is for beams, and chooses nothing.
+    `top_k` is an upper bound on that setting: 1 for greedy search, and 0 for the whole vocabulary. `delayed` has the
+    tokens that `min_length` forbids. With `candidates`, it is for beams, and chooses nothing.
     """
 
     rows: int
@@ -127,6 +127,9 @@ def _sampled(add: Nodes, rules: Rules, logits: str, places: str) -> str:
     logits, tokens = add.top_k(logits, rules.top_k) if rules.top_k else (logits, "")
     logits = add("Div", add("Sub", logits, add("ReduceMax", logits, [-1])), _setting(add, "temperature"))
     weights = add("Exp", logits)
+    if tokens:
+        is_kept = add("Less", np.arange(rules.top_k, dtype=np.float32), _setting(add, "top_k"))
+        weights = add("Where", is_kept, weights, 0.0)
     if rules.has_top_p:
         wanted = add("Mul", add("ReduceSum", weights, [-1]), _setting(add, "top_p"))
         if tokens:

@@ -14,6 +14,8 @@ from ostinato._generation.generator import Generator, GeneratorParams
 from ostinato._generation.model import Model
 from ostinato._generation.tokenizer import Tokenizer
 
+# Shorter matches are wrong too often to pay for checking them.
+_NGRAM_SIZE = 4
 # For a model that has no template: it continues what it is given.
 _PLAIN = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -21,10 +23,13 @@ _PLAIN = "{% for message in messages %}{{ message.content }}{% endfor %}"
 class Conversation:
     """The last answer had `tokens`, counting the one that ended it, and took `seconds` after the first."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, system: str | None, search: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, system: str | None, search: Mapping[str, Any], speculates: bool
+    ) -> None:
         self.context, self.tokens, self.seconds = model._architecture.context, 0, 0.0
         params = GeneratorParams(model)
         params.set_search_options(max_length=self.context, batch_size=1, num_beams=1, num_return_sequences=1, **search)
+        params.set_speculative_options(ngram_size=_NGRAM_SIZE if speculates else 0)
         self._generator, self._tokenizer = Generator(model, params), tokenizer
         self._messages = [{"role": "system", "content": system}] if system else []
         self._template = tokenizer._template() or _PLAIN

@@ -135,10 +135,8 @@ class Generator:
         last = search.logits()
         if name == self._model._architecture.logits:
             is_one = self._added == 1
-            return (last if is_one else search.decoder.all_logits(search.text[: search.length], self._added)).swapaxes(
-                0, 1
-            )
-        if (cache := search.decoder.cache(name)) is None:
+            return (last if is_one else search.decoder.all_logits(search.length, self._added)).swapaxes(0, 1)
+        if (cache := search.decoder.caches.read(name)) is None:
             raise Unsupported(f"get_output gives the logits and the caches, and {name!r} is neither.")
         return cache
 

@@ -42,7 +42,7 @@ class Model:
         with suppress(IndexError):
             if (decoder := self._idle.pop()).rows == rows:
                 decoder.lane.wait()
-                decoder.rewind(0)
+                decoder.caches.clear()
                 return decoder
         return Decoder(self._programs, rows)
 

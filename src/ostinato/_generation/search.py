@@ -13,6 +13,7 @@ from ostinato._generation.choice import SETTING_NAMES, Rules
 from ostinato._generation.decoder import Decoder
 from ostinato._generation.model import Model
 from ostinato._generation.options import SearchOptions
+from ostinato._symbolic.dim import power_of_two
 
 
 class Search(ABC):
@@ -31,8 +32,10 @@ class Search(ABC):
         # A batch's prompts as the caller gave them.
         self._prompts = np.zeros((options.batch_size, 0), np.int32)
         self._rules = replace(_rules(options, decoder.rows, model), candidates=candidates)
-        decoder.piece = options.chunk_size or decoder.usual_piece
-        decoder.configure(self._rules, np.array([getattr(options, name) for name in SETTING_NAMES], np.float32))
+        settings = np.array([getattr(options, name) for name in SETTING_NAMES], float)
+        decoder.configure(
+            self._rules, settings.clip(max=np.finfo(np.float32).max).astype(np.float32), options.chunk_size
+        )
 
     @abstractmethod
     def advance(self) -> None:
@@ -55,13 +58,13 @@ class Search(ABC):
 
     def rewind(self, length: int) -> None:
         self.settle()
-        self.decoder.rewind(length)
+        self.decoder.caches.rewind(length)
         self.length, self.is_done, self.has_logits = length, False, False
         self._prompts = self._prompts[:, :length]
 
     def settle(self) -> None:
         """Drops whatever was computed beyond `length`."""
-        self.decoder.rewind(self.length)
+        self.decoder.caches.rewind(self.length)
 
     def logits(self) -> Array:
         self.settle()
@@ -97,7 +100,7 @@ def _rules(options: SearchOptions, rows: int, model: Model) -> Rules:
     return Rules(
         rows,
         vocabulary,
-        top_k,
+        min(power_of_two(top_k), vocabulary) if top_k else 0,
         has_top_p=top_k != 1 and 0 < options.top_p < 1,
         has_penalty=options.repetition_penalty != 1,
         unrepeated_ngram=options.no_repeat_ngram_size,

@@ -95,7 +95,9 @@ class SingleSearch(Search):
 
     def _queue(self) -> None:
         decoder, known, room = self.decoder, self._known, self.options.max_length - self._known
-        self._began, most = perf_counter(), self.draft and min(self.draft, decoder.room_for_draft(known), room - 1)
+        self._began, most = perf_counter(), min(self.draft, room - 1)
+        if decoder.caches.is_rescaled_between(known, known + most):
+            most = 0
         if self.has_logits:
             decoder.choose(known)
             self.has_logits, self._queued = False, known + 1
@@ -118,7 +120,7 @@ class SingleSearch(Search):
         chosen = self.decoder.text(self._queued)[known:]
         if drafted := self._drafted:
             kept = next((i for i, token in enumerate(drafted) if token != chosen[i, 0]), len(drafted))
-            self.decoder.rewind(known + kept)
+            self.decoder.caches.rewind(known + kept)
             self.stats.update(rounds=1, draft_tokens_proposed=len(drafted), draft_tokens_accepted=kept)
             chosen, self._drafted = chosen[: kept + 1], []
         else:

@@ -1,4 +1,4 @@
-"""Queues runs of a model over tensors that stay on the device, with as little of the host's time as it can."""
+"""Works out the runs of a model over tensors that stay on the device, in less time than a session would take."""
 
 from __future__ import annotations
 
@@ -13,14 +13,11 @@ import numpy as np
 from ostinato import _profiler
 from ostinato._api.running import start_run
 from ostinato._devices.device import Queue
-from ostinato._dtypes import Array
 from ostinato._generation.errors import InvalidArgument
 from ostinato._ir.instructions import Check
 from ostinato._plan.plan import DeviceOperand, Plan, Program, Segment
 from ostinato._runtime.aliasing import AliasedTensors, Aliases
 from ostinato._runtime.arena import Arena
-from ostinato._runtime.binder import bind
-from ostinato._runtime.bound import BoundSegment, ControlBlock
 from ostinato._runtime.formula import Formula, formula
 from ostinato._runtime.interpreter import Interpreter, Trace
 from ostinato._runtime.recompilation import further_starts
@@ -48,9 +45,13 @@ class Stepper:
     """
 
     def __init__(
-        self, runtime: Runtime, lane: Lane, tensors: Mapping[str, DeviceTensor], updated: Mapping[str, str]
+        self,
+        runtime: Runtime,
+        queue: Queue[Any, Any, Any],
+        tensors: Mapping[str, DeviceTensor],
+        updated: Mapping[str, str],
     ) -> None:
-        self.runtime, self._queue = runtime, lane.queue
+        self.runtime, self._queue = runtime, queue
         self._tensors = {name: tensor for name, tensor in tensors.items() if name not in updated}
         shared = {name: tensors[name] for name in sorted(updated)}
         outputs = tuple(updated[name] for name in shared)
@@ -133,67 +134,12 @@ class Stepper:
         arena.waits, arena.aliases = False, self._aliased.aliases if self._aliased else None
         for name, tensor in self._tensors.items():
             operand = plan.inputs.get(name) or plan.outputs.get(name)
-            if not (
-                isinstance(operand, DeviceOperand) and isinstance(slot := operand.location, int) and slot in usable
-            ):
+            slot = operand.location if isinstance(operand, DeviceOperand) else None
+            if not isinstance(slot, int) or slot not in usable:
                 return None
             arena.adopt(slot, tensor.memory)
         self._checks[arena] = _checks_of(plan)
         return arena
-
-
-class Lane:
-    """One queue, on which the calls of several models keep their order. Only `wait` waits for the device."""
-
-    def __init__(self, queue: Queue[Any, Any, Any]) -> None:
-        self.queue = queue
-        self._arenas: set[Arena] = set()
-        self._copied: list[object] = []
-
-    def write(self, tensor: DeviceTensor, array: Array) -> None:
-        """To the tensor's start. The array must not change before `wait`."""
-        if array.size:
-            self._copied.append((tensor, array))
-            self.queue.write(tensor.memory, array)
-
-    def read(self, tensor: DeviceTensor, array: Array) -> Array:
-        """From the tensor's start. The array is full after `wait`, before which nothing may write the tensor."""
-        self._copied.append((tensor, array))
-        self.queue.read(tensor.memory, array)
-        return array
-
-    def run(self, call: Call, following: Call | None = None) -> None:
-        """A `following` call joins the first one's record. It must be one that cannot meet a fault."""
-        if (arena := call.arena) is None:
-            self.wait()
-            call.stepper.run_and_wait(call.shapes)
-        elif following and _can_join(call, following):
-            self._arenas.add(arena)
-            bound, tail = _joined(call, following)
-            arena.set_sizes(bound.control, call.trace.segments[0])
-            arena.set_sizes(tail, following.trace.segments[0])
-            return arena.launch(bound, 0)
-        else:
-            self._arenas.add(arena)
-            for sized in call.trace.segments:
-                bound = bind(arena, sized)
-                arena.set_sizes(bound.control, sized)
-                arena.launch(bound, 0)
-        if following:
-            self.run(following)
-
-    def capture(self, call: Call, following: Call) -> None:
-        """Makes the record of a run that is yet to come."""
-        if _can_join(call, following):
-            call.stepper.records.find(_joined(call, following)[0], 0)
-
-    def wait(self) -> None:
-        """Raises if a kernel has met a fault."""
-        if self._copied and not any(arena.in_flight for arena in self._arenas):
-            self.queue.finish()
-        while self._arenas:
-            self._arenas.pop().synchronize()
-        self._copied.clear()
 
 
 def _checks_of(plan: Plan) -> Formula | None:
@@ -201,22 +147,3 @@ def _checks_of(plan: Plan) -> Formula | None:
     if [type(each) for each in plan.body if not isinstance(each, Check)] != [Segment]:
         return None
     return formula((0, *(each.condition for each in plan.body if isinstance(each, Check) and not equality(each))))
-
-
-def _can_join(call: Call, following: Call) -> bool:
-    return bool(call.arena and following.arena) and len(call.trace.segments) == len(following.trace.segments) == 1
-
-
-def _joined(call: Call, following: Call) -> tuple[BoundSegment, ControlBlock]:
-    """The launches of both as the first one's segment, and the second one's table of sizes."""
-    assert call.arena and following.arena
-    first, second = pair = bind(call.arena, call.trace.segments[0]), bind(following.arena, following.trace.segments[0])
-    if (joined := call.arena.bound.get(pair)) is None:
-        count = len(first.work.launches)
-        launches = [
-            replace(each, sizes=second.work.sizes, after=tuple(count + i for i in each.after) or tuple(range(count)))
-            for each in second.work.launches
-        ]
-        work = replace(first.work, launches=[*first.work.launches, *launches])
-        joined = call.arena.bound.remember(pair, replace(first, work=work))
-    return joined, second.control
