@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ostinato
-from tests.support import agree, assert_close, build, graph_id, mlp, normal, reference, rows, session
+from tests.support import CPU, agree, assert_close, build, graph_id, mlp, normal, reference, rows, session
 
 ADD = "g (float[A] a, float[B] b) => (float[C] y) { y = Add(a, b) }"
 COUNT = """g (int64 turns, float[N] x) => (float[N] y) {
@@ -76,7 +76,9 @@ def test_a_branch_follows_each_runs_data(provider):
 
 def test_a_loop_replays_its_body(provider):
     feeds = [{"turns": np.array(turns), "x": normal(5)} for turns in (0, 1, 600, 3)]
-    assert agree(build(COUNT), *feeds, provider=provider).stats()["captures"] <= 4
+    stats = agree(build(COUNT), *feeds, provider=provider).stats()
+    # A GPU has a record for each power of two of iterations.
+    assert stats["records"] <= 4 and stats["captures"] <= (4 if provider == CPU else 4 + 9)
 
 
 def test_terminate_stops_a_loop_and_the_session_goes_on(provider):

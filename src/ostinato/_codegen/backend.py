@@ -86,6 +86,8 @@ class Hardware:
     flash_decoding: FlashDecoding
     # How many simple operations the device makes in the time of a launch.
     launch_operations: int
+    # How many of them a comparison of 64-bit integers takes.
+    wide_comparison: int = 1
     # Whether it has an atomic maximum, and too many lanes to make a scatter's updates one after another.
     parallel_scatters: bool = False
     # Whether it is the host's own processor, so that a host call waits for nothing and moves nothing.

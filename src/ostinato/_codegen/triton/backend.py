@@ -51,6 +51,7 @@ class TritonBackend:
             max_buffers=64,
             flash_decoding=FlashDecoding(queries=16, query_rows=1024, keys=128, part_keys=32, parts=32),
             launch_operations=1 << 23,
+            wide_comparison=3,
             parallel_scatters=True,
             tiny_product=512,
             byte_speedup=4,

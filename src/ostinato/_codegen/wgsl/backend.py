@@ -55,6 +55,7 @@ class WgslBackend:
             flash_decoding=FlashDecoding(queries, query_rows=256, keys=2 * keys, part_keys=keys, parts=32),
             attention_width=attention.WIDEST,
             launch_operations=1 << (16 if target.architecture == SOFTWARE else 20),
+            wide_comparison=3,
             parallel_scatters=True,
             tiny_product=512,
             buckets={

@@ -77,7 +77,9 @@ def least_items(key: Element, shape: Shape, count: Dim, hardware: Hardware) -> T
         return key(row, i).astype(DType.int64) << 32 | scalar(i, DType.int64)
 
     is_hosted = hardware.shares_host and isinstance(count, int) and count >= MIN_HOST_SORT
-    sorter = (_HostSorter if is_hosted else _Sorter)(shape[:-1], count, hardware.launch_operations)
+    sorter = (_HostSorter if is_hosted else _Sorter)(
+        shape[:-1], count, _Costs(hardware.launch_operations, hardware.wide_comparison)
+    )
     # Each member of a chunk is a stream of its own, and so is the result.
     lengths = tuple(chunk for chunk in SELECTION_CHUNKS if chunk < (hardware.streams or MAX_SIZE))
     return sorter.selected(item, shape[-1], index_of, sorter.chunks(shape[-1], lengths))
@@ -124,6 +126,13 @@ def _key(value: Expr, descending: bool) -> Expr:
     return ~value if descending else value
 
 
+class _Costs(NamedTuple):
+    """In simple operations."""
+
+    launch: int
+    comparison: int
+
+
 class _Choice(NamedTuple):
     """The sizes of a schedule's steps, with its cost in simple operations."""
 
@@ -137,7 +146,7 @@ class _Sorter:
 
     batch: Shape
     count: Dim
-    launch: int
+    costs: _Costs
 
     def chunks(self, size: Dim, lengths: tuple[int, ...]) -> tuple[int, ...]:
         """The length of a chunk at each level of selection."""
@@ -145,7 +154,7 @@ class _Sorter:
             return ()
         if (most := _planned(size)) is None:
             return tuple(min(chunk, max(lengths)) for chunk in UNBOUNDED_SELECTION)
-        return _best_chunks(most, self.count, self._rows, self.launch, lengths).steps
+        return _best_chunks(most, self.count, self._rows, self.costs, lengths).steps
 
     def selected(self, item: Element, size: Dim, place: Callable[[Expr], Expr], chunks: tuple[int, ...]) -> Tensor:
         """`place` gives an item's index among these. Neighbours are dealt to different chunks, so lanes read them."""
@@ -172,14 +181,15 @@ class _Sorter:
     def sorted(self, item: Element, size: Dim) -> Tensor:
         most = _planned(size)
         kept = most if most is None else min(bounds(self.count)[1], most)
-        block, *fans = UNBOUNDED_SORT if most is None else _best_rounds(most, kept, self._rows, self.launch).steps
+        block, *fans = UNBOUNDED_SORT if most is None else _best_rounds(most, kept, self._rows, self.costs).steps
 
         def padded(*index: Dim) -> Expr:
-            i = index[-2] * block + index[-1]
-            return within([less_than(i, size)], item(index[:-2], i), _LAST_ITEM)
+            return within([less_than(index[-1], size)], item(index[:-1], index[-1]), _LAST_ITEM)
 
         width = block if bounds(size)[0] > _BLOCK_GRAIN else minimum(size, block)
-        blocks = tabulate(DType.int64, (*self.batch, ceil_divide(size, block), width), padded)
+        # A row is stored flat, or its layout would follow that of its source and might interleave the blocks.
+        row = tabulate(DType.int64, (*self.batch, ceil_divide(size, block) * width), padded)
+        blocks = row.reshape((*self.batch, ceil_divide(size, block), width))
         runs = _Runs(blocks, size, block, self.count).each_sorted()
         for fan in fans:
             runs = runs.merged(fan)
@@ -271,30 +281,34 @@ def _planned(size: Dim) -> int | None:
 
 
 @cache
-def _best_chunks(size: int, count: int, rows: int, launch: int, lengths: tuple[int, ...]) -> _Choice:
+def _best_chunks(size: int, count: int, rows: int, costs: _Costs, lengths: tuple[int, ...]) -> _Choice:
     def with_chunk(chunk: int) -> _Choice:
-        rest = _best_chunks(-(-size // chunk), count, rows, launch, lengths)
-        own = launch + rows * (size + size // chunk * PROBE_COST) + _best_rounds(count * chunk, count, rows, launch)[0]
+        rest = _best_chunks(-(-size // chunk), count, rows, costs, lengths)
+        own = (
+            costs.launch
+            + rows * (size + size // chunk * PROBE_COST)
+            + _best_rounds(count * chunk, count, rows, costs)[0]
+        )
         return _Choice(own + rest.cost, (chunk, *rest.steps))
 
-    direct = _Choice(_best_rounds(size, count, rows, launch).cost, ())
+    direct = _Choice(_best_rounds(size, count, rows, costs).cost, ())
     return min([direct, *(with_chunk(chunk) for chunk in lengths if chunk * count < size)])
 
 
 @cache
-def _best_rounds(size: int, count: int, rows: int, launch: int) -> _Choice:
+def _best_rounds(size: int, count: int, rows: int, costs: _Costs) -> _Choice:
     """The length of a block, and then the fan of each merge."""
 
     def rounds(block: int, fan: int) -> Iterator[tuple[int, int]]:
         """Each one's block or fan, and its cost."""
         runs, grain = -(-size // block), min(block, _BLOCK_GRAIN)
         span = -(-size // (runs * grain)) * grain
-        yield span, 3 * launch + rows * size * (min(span, size) + PROBE_COST)
+        yield span, 3 * costs.launch + rows * size * (min(span, size) * costs.comparison + PROBE_COST)
         while runs > 1:
             width, fan = min(span, count), min(fan, runs)
-            latency = 2 * launch + width.bit_length() * launch // PROBES_PER_LAUNCH
+            latency = 2 * costs.launch + width.bit_length() * costs.launch // PROBES_PER_LAUNCH
             yield fan, latency + rows * runs * width * PROBE_COST * ((fan - 1) * width.bit_length() + 1)
             runs, span = -(-runs // fan), span * fan
 
     plans = (tuple(zip(*rounds(*each))) for each in itertools.product(SORT_BLOCKS, MERGE_FANS))
-    return min(_Choice(sum(costs), steps) for steps, costs in plans)
+    return min(_Choice(sum(each), steps) for steps, each in plans)
