@@ -2,11 +2,14 @@ import numpy as np
 import onnx
 import pytest
 
+from ostinato._compiler.pipeline import compile_model
 from ostinato._ir.instructions import Loop, instructions
 from ostinato._ir.kernel import Cell
+from ostinato._onnx.reader import read_model
+from ostinato._runtime.loops import CountedLoop
 from tests.compiler.ops.nodes import Weight, node
 from tests.compiler.ops.test_recurrent import GATES
-from tests.compiler.oracle import agree_at_every_stage
+from tests.compiler.oracle import TARGETS, agree_at_every_stage
 from tests.support import agree, build, normal
 
 
@@ -44,6 +47,13 @@ def is_one_cell(program):
 def test_a_recurrent_layer_is_one_kernel_a_step(operator, device):
     model, feed = layer(operator, None, 3, 6)
     assert is_one_cell(agree_at_every_stage(model, device, feed))
+
+
+@pytest.mark.parametrize("device", TARGETS)
+def test_a_layer_of_free_sizes_loops_without_the_host(device):
+    plan = compile_model(read_model(layer("LSTM", None, None, 8)[0]), TARGETS[device], {})
+    (loop,) = (each for each in instructions(plan.body) if isinstance(each, Loop))
+    assert CountedLoop.of(loop)
 
 
 @pytest.mark.parametrize("row", ["y = Relu(h1)", "y = Identity(h)", "y = Sub(h1, x)"])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 
 from ostinato._compiler.context import Context, Observer
 from ostinato._compiler.emit.costs import bytes_moved, flops
+from ostinato._compiler.emit.loops import with_invariant_limits
 from ostinato._compiler.emit.steps import Steps, kernel_name, likely_programs, steps_of
 from ostinato._compiler.emit.weights import Weight, store_weights
 from ostinato._dtypes import Array
@@ -95,7 +96,7 @@ class _Emitter:
             case Branch(condition, then, otherwise):
                 return Branch(condition, self.block(then), self.block(otherwise))
             case Loop(condition, body):
-                return Loop(condition, self.block(body))
+                return with_invariant_limits(Loop(condition, self.block(body)))
             case ir.Readback(source, symbols):
                 return plan.Readback(self.operand(source), symbols)
             case ir.HostCall(origin, function, attributes, arguments, results):
