@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ostinato._ir.kernel import Axes, Kernel, Reduction
-from ostinato._symbolic.dim import Axis, Dim, Quotient, Shape, Symbolic, exact_quotient, terms
+from ostinato._ir.scalar import Computed
+from ostinato._symbolic.dim import Axis, Dim, Quotient, Shape, Symbol, Symbolic, exact_quotient, terms
 from ostinato._symbolic.index import extents, loops, ravel, stride, unravel, volume
 from ostinato._symbolic.term import find, substitute, walk
 
@@ -42,7 +43,11 @@ def invert(index: Shape, axes: Shape, target: Shape) -> Shape | None:
 
 
 def can_coalesce(dim: Dim, outer: Axis, inner: Axis) -> bool:
-    """Whether an index depends on two axes only through their row-major offset, so that one axis can replace them."""
+    """Whether an index depends on two axes only through their row-major offset, so that one axis can replace them.
+
+    What it looks up counts as a constant. The caller asks about the indices of those lookups too.
+    """
+    dim = substitute(dim, {lookup: Symbol(f"lookup{k}") for k, lookup in enumerate(find(dim, Computed))})
     step = stride(dim, inner)
     return step is not None and not loops([step]) and stride(dim, outer) == step * inner.extent
 
@@ -62,7 +67,7 @@ def _split(axes: Axes, value: T) -> tuple[Axes, T]:
     for quotient in find(value, Quotient):
         axis, divisor = quotient.dividend - dict(terms(quotient.dividend)).get((), 0), quotient.divisor
         count = exact_quotient(axis.extent, divisor) if isinstance(axis, Axis) and axis in axes else None
-        if count is not None and count != 1:
+        if isinstance(axis, Axis) and count is not None and count != 1:
             outer, inner = Axis(count, f"{axis.name}0"), Axis(divisor, f"{axis.name}1")
             pieces = itertools.chain.from_iterable((outer, inner) if each is axis else (each,) for each in axes)
             return _split(tuple(pieces), substitute(value, {axis: outer * divisor + inner}))
