@@ -27,6 +27,7 @@ from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
 from ostinato._codegen.vector.nests import Vector, shared, sweep, vector, vectors
 from ostinato._codegen.vector.reductions import emit_reductions
 from ostinato._codegen.vector.tile import accumulate, tallest
+from ostinato._codegen.vector.transposition import copy_transposed
 from ostinato._ir.elementary import softmax_weight
 from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Store
 from ostinato._ir.scalar import Expr, masked
@@ -51,7 +52,8 @@ class _Queries:
         self.vectors = vectors(0, size, self.lanes)
         self.height = tallest(code.machine.registers, len(self.vectors))
         self.depth = evaluate(kernel.depth.extent, {})
-        rows = min(self.depth, WIDEST), BLOCK + self.height, kernel.width.extent + self.height
+        self.width = evaluate(kernel.width.extent, {})
+        rows = max(min(self.depth, WIDEST), self.width), BLOCK + self.height, kernel.width.extent + self.height
         self.queries, self.scores, self.results = (code.local(bounds(count)[1] * size, FLOAT) for count in rows)
 
     def lower(self) -> None:
@@ -76,12 +78,10 @@ class _Queries:
         return self.code.named(Extremum(False, self.first + place, extent - 1), extent)
 
     def _transpose_queries(self, element: Expr, depth: Axis) -> None:
-        code = self.code
-        with code.loop(self.size) as place:
-            query = substitute(element, {self.kernel.queries: self._query(place)})
-            store = Store(self.queries, depth * self.size + place, query)
-            for steps in sweep(code, depth.extent, 1, 8):
-                code.store(*(substitute(store, {depth: step.start}) for step in steps))
+        def query(place: Dim, step: Dim) -> Expr:
+            return substitute(element, {self.kernel.queries: self._query(place), depth: step})
+
+        copy_transposed(self.code, query, self.size, depth.extent, self.queries, self.lanes)
 
     def _multiply_keys(self, first: Dim, count: Dim) -> None:
         """Queries that are too deep for local memory pass through it a chunk at a time."""
@@ -162,9 +162,13 @@ class _Queries:
         with code.loop(kernel.width.extent) as row:
             for offset, total in zip(self._row(row), totals):
                 code.store(Store(self.results, offset, kernel.normalized(read(self.results, offset), total)))
+        # So are the queries, whose place the results take, a row for each.
+        copy_transposed(
+            code, lambda i, j: read(self.results, i * self.size + j), self.width, self.size, self.queries, self.lanes
+        )
         with code.span(0, code.remaining(kernel.queries.extent, self.first, self.size), self.size) as query:
             for (each,) in sweep(code, kernel.width.extent, self.lanes, 1):
-                result = read(self.results, each.places * self.size + query)
+                result = read(self.queries, query * self.width + each.places)
                 point = {kernel.queries: self.first + query, kernel.width: each.places, SUM: result}
                 point |= {PEAK: read(self.scores, query), NORM: read(self.scores, self.size + query)}
                 code.store(*emit_reductions(code, substitute(kernel.stores, point)))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ostinato._codegen.vector.costs import size_hint
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.loops import Code
-from ostinato._codegen.vector.nests import merged, sweep, vector
+from ostinato._codegen.vector.nests import merged, sweep
 from ostinato._codegen.vector.panels import Panels
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
-from ostinato._codegen.vector.shuffles import is_short, transposed
+from ostinato._codegen.vector.shuffles import is_short
+from ostinato._codegen.vector.transposition import copy_transposed
 from ostinato._ir.kernel import Buffer, Contraction, Read, Store
 from ostinato._ir.scalar import Accumulator, Computed
 from ostinato._symbolic.dim import Dim, at_most, ceil_divide, less_than, maximum, minimum, never
@@ -85,7 +86,8 @@ class Epilogue:
     ) -> None:
         """For a block of `height` rows, a multiple of the lanes. It has vectors along them, and goes by columns."""
         code, (*outer, inner) = self.code, self.store_rows
-        columns = self._transposed(sums, height)
+        columns = code.local(self.width * height, self.dtype)
+        copy_transposed(code, lambda i, j: read(sums, i * self.width + j), height, self.width, columns, self.lanes)
         end = first_row + code.remaining(self.rows, first_row, height)
         with code.span(first_row // inner.extent, ceil_divide(end, inner.extent), volume(outer)) as run:
             start = code.named(maximum(first_row - run * inner.extent, 0), inner.extent)
@@ -100,13 +102,3 @@ class Epilogue:
                     for store in stores:
                         ahead = substitute(store.offset, {inner: start + each.start + height})
                         code.ordered(Code.PREFETCH, code.element(store.buffer, ahead), detail=2)
-
-    def _transposed(self, sums: Buffer, height: int) -> Buffer:
-        code, side = self.code, self.lanes
-        result, lanes = code.local(self.width * height, self.dtype), vector(0, side, side)
-        with code.loop(height // side) as down, code.loop(self.width // side) as across:
-            row, column = down * side, across * side
-            square = code.evaluate(*(read(sums, (row + i) * self.width + column + lanes.places) for i in range(side)))
-            for i, each in enumerate(transposed(code, square)):
-                code.store(Store(result, (column + i) * height + row + lanes.places, as_expr(each, lanes.lane)))
-        return result

@@ -1,17 +1,17 @@
-"""Reads that are contiguous across a kernel's vectors, not along them: loaded as a square, transposed in registers."""
+"""Data that is contiguous across a kernel's vectors, not along them: loaded as a square, transposed in registers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ostinato._codegen.vector.emitter import Emitter, as_expr
 from ostinato._codegen.vector.nests import Vector, vector
 from ostinato._codegen.vector.reductions import outside_reductions
 from ostinato._codegen.vector.shuffles import transposed
-from ostinato._ir.kernel import Read
+from ostinato._ir.kernel import Buffer, Read, Store
 from ostinato._ir.scalar import Expr
-from ostinato._symbolic.dim import Axis, Dim
+from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, minimum
 from ostinato._symbolic.index import loops, stride
 from ostinato._symbolic.term import substitute
 
@@ -43,3 +43,17 @@ def with_transposed_reads(
             for replacements, each in zip(made, transposed(code, [code.splat(each, width) for each in square])):
                 replacements[read] = as_expr(each, lane)
     return [substitute(value, {**each, along: places.places, across: row}) for each, row in zip(made, rows)]
+
+
+def copy_transposed(
+    code: Emitter, element: Callable[[Dim, Dim], Expr], rows: int, columns: Dim, target: Buffer, side: int
+) -> None:
+    """Stores a matrix by columns, in squares of this side or, if it is smaller, by elements. Squares may overlap."""
+    side = side if min(rows, bounds(columns)[0]) >= side else 1
+    lanes = vector(0, side, side)
+    with code.loop(ceil_divide(rows, side)) as down, code.loop(ceil_divide(columns, side)) as across:
+        row, column = minimum(down * side, rows - side), minimum(across * side, columns - side)
+        square = code.evaluate(*(element(row + i, column + lanes.places) for i in range(side)))
+        vectors = transposed(code, [code.splat(each, side) for each in square])
+        places = ((column + i) * rows + row + lanes.places for i in range(side))
+        code.store(*(Store(target, place, as_expr(each, lanes.lane)) for place, each in zip(places, vectors)))
