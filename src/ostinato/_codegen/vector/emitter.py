@@ -181,8 +181,8 @@ class Emitter(Indexer):
         is_uniform = mask is None or mask.type.lanes == 1
         if step == 1 and is_uniform and lane.extent == lane.width:
             return self._contiguous(buffer, start, lane.width, mask)
-        if isinstance(step, int) and step != 1 and is_short(step) and (value := self._strided(term, lane, step, mask)):
-            return value
+        if isinstance(step, int) and step != 1 and is_short(step) and (picked := self._strided(term, lane, step, mask)):
+            return picked
         if step not in (1, None) and mask is None and isinstance(lane.extent, int):
             assert step is not None
             scalars = [self._contiguous(buffer, start + step * i, 1, None) for i in range(lane.extent)]

@@ -45,7 +45,7 @@ def _outputs_of_four(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> li
 def _toom_cook(size: int, points: Sequence[float]) -> Scheme:
     """Interpolates at some points and at infinity. Powers of two as points leave only the weights to be rounded."""
     others = [np.delete(points, place) for place in range(len(points))]
-    inputs = [np.poly(roots)[::-1] for roots in (*others, points)]
+    inputs = [np.poly(roots)[::-1] for roots in (*others, np.array(points))]
     norms = [*(np.prod(point - roots) for point, roots in zip(points, others)), 1]
 
     def powers(count: int) -> Array:

@@ -78,7 +78,7 @@ class Points:
         """An axis for vectors, and a short one whose elements lie between its own, as a pixel's colours do."""
         if self.steps or self.updates or costs.size_hint(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES:
             return None
-        accesses = *self.stores, *find(self.stores, Read)
+        accesses: list[Store | Read] = [*self.stores, *find(self.stores, Read)]
         whole = [access.offset for access in accesses if len(loops([access.offset])) == len(self.axes)]
         for short, along in itertools.permutations(self.axes, 2):
             is_candidate = is_short(short.extent) and costs.size_hint(along.extent) >= lanes

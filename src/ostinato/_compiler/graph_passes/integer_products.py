@@ -104,11 +104,9 @@ def _quantized(x: Tensor, free: Shape) -> _Quantized | None:
     if not (isinstance(steps, Apply) and steps.op is Op.CAST):
         return None
     centred = _defined(steps.operands[0])
-    match centred:
-        case Apply(_, Op.SUBTRACT, operands):
-            code, zero = map(_defined, operands)
-        case _:
-            code, zero = centred, scalar(0, DType.int32)
+    code, zero = centred, scalar(0, DType.int32)
+    if isinstance(centred, Apply) and centred.op is Op.SUBTRACT:
+        code, zero = map(_defined, centred.operands)
     if not (isinstance(code, Load) and code.tensor.dtype in _BYTES and not code.mask):
         return None
     is_plain = _fits(zero, code.tensor.dtype) and _uses_only((zero, scale), free)

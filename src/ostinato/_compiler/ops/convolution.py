@@ -145,17 +145,17 @@ def _suits_phases(filters: Tensor, window: Sequence[Slide]) -> bool:
 
 
 class _Phases(NamedTuple):
-    """Along one axis of a transposed convolution, `count` phases from `first` on, which each have so many `taps`."""
+    """Along one axis of a transposed convolution, `number` phases from `first` on, which each have so many `taps`."""
 
     first: int
-    count: int
+    number: int
     taps: int
 
     @staticmethod
     def runs(slide: Slide) -> list[_Phases]:
         taps, longer = divmod(specialize(slide.taps), slide.stride)
         return [
-            run for run in (_Phases(0, longer, taps + 1), _Phases(longer, slide.stride - longer, taps)) if run.count
+            run for run in (_Phases(0, longer, taps + 1), _Phases(longer, slide.stride - longer, taps)) if run.number
         ]
 
 
@@ -172,7 +172,7 @@ def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Seque
 
     def convolved(runs: Sequence[_Phases], index: Shape) -> Expr:
         """The result, where the index has a phase of these runs."""
-        layout = (groups, *(run.count for run in runs), features)
+        layout = (groups, *(run.number for run in runs), features)
 
         def weight(row: Dim, channel: Dim, *tap: Dim) -> Expr:
             group, *phase, feature = unravel(row, layout)
@@ -192,7 +192,7 @@ def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Seque
         )
         group, feature = unravel(index[1], (groups, features))
         places = [i + start for i, start in zip(index[2:], starts)]
-        phase = (i % s - run.first if run.count > 1 else 0 for i, s, run in zip(places, strides, runs))
+        phase = (i % s - run.first if run.number > 1 else 0 for i, s, run in zip(places, strides, runs))
         return phases[(index[0], ravel((group, *phase, feature), layout), *map(operator.floordiv, places, strides))]
 
     def element(index: Shape, runs: Sequence[_Phases] = ()) -> Expr:
@@ -200,7 +200,7 @@ def _by_phases(x: Tensor, filters: Tensor, window: Sequence[Slide], sizes: Seque
             return convolved(runs, index)
         first, *second = options = _Phases.runs(window[axis])
         values = [element(index, (*runs, run)) for run in options]
-        is_first = less_than((index[2 + axis] + starts[axis]) % strides[axis], first.count)
+        is_first = less_than((index[2 + axis] + starts[axis]) % strides[axis], first.number)
         return within([is_first], *values) if second else values[0]
 
     return tabulate(x.dtype, (x.shape[0], groups * features, *sizes), lambda *index: element(index))

@@ -23,7 +23,7 @@ from ostinato._errors import InvalidGraph
 from ostinato._ir.operators import Op
 from ostinato._ir.primitives import Convolution, matmul
 from ostinato._ir.scalar import Const, within
-from ostinato._ir.tensor import Constant, Literal, Map, Tensor, elementwise, full, tabulate
+from ostinato._ir.tensor import Constant, Literal, Load, Map, Tensor, elementwise, full, tabulate
 from ostinato._symbolic.dim import less_than, product
 
 # How many steps of depth a dot product of bytes takes at once.
@@ -162,8 +162,8 @@ def _as_signed(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 
 def _is_all(x: Tensor, number: int) -> bool:
-    if isinstance(x, Map) and x.is_view:
-        return _is_all(x.operands[0], number)
+    if isinstance(x, Map) and x.is_view and isinstance(x.body, Load):
+        return _is_all(x.body.tensor, number)
     if isinstance(x, Constant):
         return bool(np.all(x.data.array == number))
     return isinstance(x, Literal) and all(isinstance(each, Const) and each.value == number for each in x.elements)
