@@ -30,7 +30,7 @@ from ostinato._codegen.vector.loops import Function, Machine
 from ostinato._codegen.vector.matrices import MatrixProduct
 from ostinato._codegen.vector.outliers import Outliers
 from ostinato._codegen.vector.panels import Panels, is_packed_ahead
-from ostinato._codegen.vector.pointwise import Points
+from ostinato._codegen.vector.points import Points
 from ostinato._codegen.vector.widening import slow_operand, with_wide
 from ostinato._codegen.vector.winograd import Winograd
 from ostinato._dtypes import DType

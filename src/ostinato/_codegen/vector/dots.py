@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ostinato._codegen.vector.emitter import Emitter, MutableExpr, as_expr, read
+from ostinato._codegen.vector.accesses import as_expr
+from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
 from ostinato._codegen.vector.loops import Code, Instruction, Machine, Type
 from ostinato._codegen.vector.nests import Vector, vectors
 from ostinato._codegen.vector.shuffles import shuffled

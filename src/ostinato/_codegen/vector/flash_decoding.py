@@ -10,8 +10,9 @@ from functools import reduce
 from operator import add
 
 from ostinato._codegen.vector import costs
+from ostinato._codegen.vector.accesses import as_expr
 from ostinato._codegen.vector.attention import FLOAT, SUM, WIDEST, bound, query_cycles, shift_for, valued_keys
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.loops import Code
 from ostinato._codegen.vector.nests import nest, shared, sweep, vectors
 from ostinato._codegen.vector.reductions import emit_reductions

@@ -10,7 +10,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ostinato._codegen.vector import costs
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.accesses import as_expr
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.int4 import FLOAT, VECTORS, PackedWeights, Run
 from ostinato._codegen.vector.int4_tiles import Stretch, Totals
 from ostinato._codegen.vector.loops import Code, Instruction, Machine

@@ -13,8 +13,9 @@ from dataclasses import replace
 import numpy as np
 
 from ostinato._codegen.vector import costs
+from ostinato._codegen.vector.accesses import as_expr
 from ostinato._codegen.vector.dots import multiplies_bytes
-from ostinato._codegen.vector.emitter import Emitter, as_expr
+from ostinato._codegen.vector.emitter import Emitter
 from ostinato._codegen.vector.epilogue import Epilogue
 from ostinato._codegen.vector.loops import Code, Instruction, Machine
 from ostinato._codegen.vector.matrix_rows import HALF, LINE, SIDE, MatrixRows

@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import reduce
 
 from ostinato._codegen.vector import costs
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.accesses import as_expr
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import shared, sweep, vector, vectors
 from ostinato._codegen.vector.panels import Panels

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from ostinato._codegen.vector import costs
-from ostinato._codegen.vector.borders import Stores, interior, sweep_split, updates
+from ostinato._codegen.vector.borders import Stores, sweep_split, updates
 from ostinato._codegen.vector.emitter import Emitter
-from ostinato._codegen.vector.nests import merged, nest, shared, sweep
-from ostinato._codegen.vector.reductions import emit_reductions, is_window, with_own_axes
-from ostinato._codegen.vector.shuffles import is_short
-from ostinato._codegen.vector.transposition import transposable_reads, with_transposed_reads
-from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
+from ostinato._codegen.vector.nests import nest, shared, sweep
+from ostinato._codegen.vector.points import MOST_UNROLLED_CYCLES, Points
+from ostinato._codegen.vector.reductions import emit_reductions
+from ostinato._codegen.vector.transposition import with_transposed_reads
+from ostinato._ir.kernel import Axes, Read, Reduction, free_axes
 from ostinato._ir.scalar import Computed
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import (
     Axis,
     Dim,
@@ -23,12 +21,11 @@ from ostinato._symbolic.dim import (
     at_most,
     bounds,
     ceil_divide,
-    evaluate,
     less_than,
     never,
     product,
 )
-from ostinato._symbolic.index import extents, loops, stride, volume
+from ostinato._symbolic.index import extents, loops, volume
 from ostinato._symbolic.term import find, substitute
 
 # Work that makes the bookkeeping for one unit negligible.
@@ -36,91 +33,14 @@ _UNIT_CYCLES = 2048
 _BLOCK_SPAN = 1024
 # More rows than a set of the cache has ways may evict one another.
 _GATHERED_ROWS = 8
+# A loop makes up to twice this many independent stores. More would be as many streams for the prefetcher.
 _MOST_STREAMS = 4
-# Code that is longer than this is not unrolled.
-_MOST_UNROLLED_CYCLES = 64
-
-
-@dataclass(frozen=True)
-class Points:
-    """Makes `stores` at each of `steps`, in order, at each point of `axes`."""
-
-    stores: Stores
-    axes: Axes
-    steps: Axes = ()
-
-    @property
-    def updates(self) -> bool:
-        return updates(self.stores)
-
-    def simplified(self) -> Points:
-        axes, stores = merged(self.axes, with_own_axes(self.stores))
-        steps, stores = merged(self.steps, stores)
-        return Points(stores, axes, steps)
-
-    def cheapest_axis(self, lanes: int) -> tuple[Axis | None, float]:
-        """The axis to vectorise, if any, and the cost for each element."""
-        options: list[tuple[Axis | None, float]] = [(None, costs.size_hint(costs.cycles(self.stores)))]
-        for axis in self.axes:
-            stores = interior(self.stores, axis, lanes).stores if find(self.stores, Extremum) else self.stores
-            options.append((axis, costs.cycles_along(stores, axis, lanes, self.transposed_offsets(axis, lanes))))
-        return min(reversed(options), key=lambda option: option[1])
-
-    def gathering_axis(self, along: Axis) -> Axis | None:
-        """Another axis, along which the indices that each lane looks up stay the same, as an image's channels do."""
-        used = loops(find(self.stores, Computed))
-        if along not in used or self.steps or self.updates or find(self.stores, Reduction):
-            return None
-        others = (axis for axis in reversed(self.axes) if axis not in used)
-        return next((axis for axis in others if costs.size_hint(axis.extent) > 1), None)
-
-    def interleaving(self, lanes: int) -> tuple[Axis, Axis] | None:
-        """An axis for vectors, and a short one whose elements lie between its own, as a pixel's colours do."""
-        if self.steps or self.updates or costs.size_hint(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES:
-            return None
-        accesses: list[Store | Read] = [*self.stores, *find(self.stores, Read)]
-        whole = [access.offset for access in accesses if len(loops([access.offset])) == len(self.axes)]
-        for short, along in itertools.permutations(self.axes, 2):
-            is_candidate = is_short(short.extent) and costs.size_hint(along.extent) >= lanes
-            if is_candidate and any((stride(each, along), stride(each, short)) == (short.extent, 1) for each in whole):
-                transposed = self.transposed_offsets(along, lanes)
-                offsets = (each.offset for each in accesses if isinstance(each, Store) or each.offset not in transposed)
-                steps = {(stride(offset, along), stride(offset, short)) for offset in offsets}
-                if all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps):
-                    return along, short
-        return None
-
-    def unrolled(self, axis: Axis) -> Points:
-        places = range(evaluate(axis.extent, {}))
-        stores = tuple(substitute(store, {axis: place}) for store in self.stores for place in places)
-        return Points(stores, tuple(each for each in self.axes if each is not axis))
-
-    def walks_rows(self, along: Axis) -> bool:
-        """Whether each step of a scatter takes a row that is contiguous along an axis."""
-        is_scatter = bool(self.steps) and any(find(store.offset, Computed) for store in self.stores)
-        return is_scatter and any(stride(read.offset, along) == 1 for read in find(self.stores, Read))
-
-    def transposition_axis(self, along: Axis, lanes: int) -> Axis | None:
-        """Another axis, along which some of the reads are dense."""
-        if (
-            self.steps
-            or self.updates
-            or lanes == 1
-            or costs.size_hint(costs.cycles(self.stores)) > _MOST_UNROLLED_CYCLES
-        ):
-            return None
-        others = (axis for axis in self.axes if axis is not along and bounds(axis.extent)[1] >= lanes)
-        return next((axis for axis in others if transposable_reads(self.stores, along, axis)), None)
-
-    def transposed_offsets(self, along: Axis, lanes: int) -> list[Dim]:
-        across = self.transposition_axis(along, lanes)
-        return [] if across is None else [read.offset for read in transposable_reads(self.stores, along, across)]
 
 
 def lower(code: Emitter, points: Points) -> Dim:
     """Returns the number of parts that are worth making, as all lowerings do."""
     points = points.simplified()
-    along, _ = points.cheapest_axis(code.machine.lanes())
+    along = points.cheapest_axis(code.machine.lanes())
     if interleaving := points.interleaving(code.machine.lanes()):
         along, points = interleaving[0], points.unrolled(interleaving[1])
     width = 1 if along is None else code.machine.lanes()
@@ -128,7 +48,7 @@ def lower(code: Emitter, points: Points) -> Dim:
         along = points.axes[-1] if points.axes else Axis(1, "point")
     others = tuple(axis for axis in points.axes if axis is not along)
     cost = costs.cycles(points.stores) * volume(points.steps)
-    if (across := _sliding_axis(points.stores, () if points.updates else others)) is not None:
+    if (across := points.sliding_axis(along)) is not None:
         units = _blocks(code, points, along, width, across, _block_size(points, across.extent, code.machine.registers))
     elif (across := points.transposition_axis(along, width)) is not None:
         units = _blocks(code, points, along, width, across, width)
@@ -191,17 +111,7 @@ def _unroll(points: Points, along: Axis, width: int) -> int:
         return 1
     if find(points.stores, Reduction):
         return 1 if find(points.stores, Computed) else 4
-    return 2 if 8 < costs.size_hint(costs.cycles(points.stores)) < _MOST_UNROLLED_CYCLES else 1
-
-
-def _sliding_axis(stores: Stores, axes: Axes) -> Axis | None:
-    """The axis that a window slides along: neighbours on it read the same elements."""
-    for reduction in find(stores, Reduction):
-        for read in find(reduction, Read) if is_window(reduction.axes[-1]) and axes else ():
-            used = loops([read.offset])
-            if axes[-1] in used and reduction.axes[-1] in used and stride(read.offset, axes[-1]) is not None:
-                return axes[-1]
-    return None
+    return 2 if 8 < points.cycles < MOST_UNROLLED_CYCLES else 1
 
 
 def _blocks(code: Emitter, points: Points, along: Axis, width: int, across: Axis, size: int) -> Dim:
@@ -233,7 +143,7 @@ def _gathers(code: Emitter, points: Points, along: Axis, width: int, across: Axi
 
 def _block_size(points: Points, extent: Dim, registers: int) -> int:
     """Each neighbour is a chain of its own. Only long chains need more than a few, to hide their latency."""
-    is_long = costs.size_hint(costs.cycles(points.stores)) > 2 * _MOST_UNROLLED_CYCLES
+    is_long = points.cycles > 2 * MOST_UNROLLED_CYCLES
     most = max(registers // 4, 6 if is_long and registers >= 16 else 0)
     return math.ceil(extent / math.ceil(extent / most)) if isinstance(extent, int) and extent else most
 

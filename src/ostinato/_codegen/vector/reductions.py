@@ -19,7 +19,7 @@ from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in,
 
 T = TypeVar("T")
 
-_WIDEST_WINDOW = 32
+_WIDEST_WINDOW, _WIDEST_FILTER = 11, 32
 # The most terms that one lane sums before it adds them to a wider accumulator, which limits rounding error.
 BLOCK_TERMS = 512
 
@@ -84,8 +84,10 @@ def in_blocks(
     return [total.get().astype(reduction.dtype) for total, reduction in zip(totals, reductions)]
 
 
-def is_window(axis: Axis) -> bool:
-    return isinstance(axis.extent, int) and 0 < axis.extent <= _WIDEST_WINDOW
+def is_window(axis: Axis, body: Expr) -> bool:
+    """Whether a reduction's last axis is short enough to unroll. A filter's terms are one instruction each."""
+    is_filter = isinstance(body, Apply) and all(isinstance(operand, Read) for operand in body.operands)
+    return isinstance(axis.extent, int) and 0 < axis.extent <= (_WIDEST_FILTER if is_filter else _WIDEST_WINDOW)
 
 
 def _is_bound(reduction: Reduction) -> bool:
@@ -97,7 +99,7 @@ def _loops(code: Emitter, reductions: Sequence[Reduction], axes: Axes, block: di
     """The last axis of a window is unrolled, so that neighbouring results share what they read."""
     totals = [code.variable(start(reduction), lane_of(reduction)) for reduction in reductions]
     last = axes[-1]
-    is_unrolled = is_window(last) and not find(reductions[0].body, Reduction)
+    is_unrolled = is_window(last, reductions[0].body) and not find(reductions[0].body, Reduction)
     with nest(code, axes[:-1] if is_unrolled else axes) as index:
         bodies = substitute(substitute(tuple(reduction.body for reduction in reductions), block), index)
         shared = _shared_conditions(reductions, bodies)

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from ostinato._codegen.vector import costs, pointwise
+from ostinato._codegen.vector.accesses import as_expr
 from ostinato._codegen.vector.borders import Stores
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.indices import Lane
 from ostinato._codegen.vector.nests import Vector, merged, nest, shared, sweep, vector
-from ostinato._codegen.vector.pointwise import Points
+from ostinato._codegen.vector.points import Points
 from ostinato._codegen.vector.reductions import BLOCK_TERMS, in_blocks, start
 from ostinato._ir.arithmetic import where
 from ostinato._ir.kernel import Axes, Reduction, Rowwise, Store

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ostinato._codegen.vector.emitter import Emitter, as_expr
+from ostinato._codegen.vector.accesses import as_expr
+from ostinato._codegen.vector.emitter import Emitter
 from ostinato._codegen.vector.nests import Vector, vector
 from ostinato._codegen.vector.reductions import outside_reductions
 from ostinato._codegen.vector.shuffles import transposed

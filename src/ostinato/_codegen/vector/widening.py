@@ -6,7 +6,8 @@ import dataclasses
 from typing import TypeVar
 
 from ostinato._codegen.backend import Bucket
-from ostinato._codegen.vector.emitter import Emitter, as_expr, read
+from ostinato._codegen.vector.accesses import as_expr
+from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import sweep
 from ostinato._dtypes import DType

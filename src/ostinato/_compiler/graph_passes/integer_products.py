@@ -100,7 +100,8 @@ def _quantized(x: Tensor, free: Shape) -> _Quantized | None:
     """The parts of a dequantised tensor, if its scale and its zero point vary only along the `free` axes."""
     steps, scale = _defined(x[x.axes]), scalar(1, DType.float32)
     if isinstance(steps, Apply) and steps.op is Op.MULTIPLY:
-        steps, scale = _defined(steps.operands[0]), steps.operands[1]
+        unscaled, scale = steps.operands
+        steps = _defined(unscaled)
     if not (isinstance(steps, Apply) and steps.op is Op.CAST):
         return None
     centred = _defined(steps.operands[0])
