@@ -177,12 +177,15 @@ class OperatorPrinter:
         if b.number not in (None, 0, -1):
             return self._binary(op, a, b)
         zero, one, minus_one = (_number(a.type, value) for value in (0, 1, -1))
-        safe = self._select(Op.EQUAL, b, zero, one, b)
+        is_zero = self._binary(Op.EQUAL, b, zero)
+        safe = self.operator(Op.SELECT, a.type, is_zero, one, b)
         if a.type.dtype.is_signed:
             safe = self._select(Op.EQUAL, b, minus_one, one, safe)
         result = self._binary(op, a, safe)
         if op is Op.REMAINDER:
             return result
+        if not a.type.dtype.is_signed:
+            return self.operator(Op.SELECT, a.type, is_zero, zero, result)
         return self._select(Op.EQUAL, safe, b, result, self._binary(Op.MULTIPLY, a, b))
 
     def _cast(self, x: Operand, type: Type) -> Operand:

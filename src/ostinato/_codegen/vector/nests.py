@@ -24,7 +24,6 @@ from ostinato._symbolic.dim import (
     power_of_two,
     product,
 )
-from ostinato._symbolic.index import unravel
 from ostinato._symbolic.term import substitute, walk
 
 T = TypeVar("T")
@@ -97,18 +96,23 @@ def own_part(code: Emitter) -> tuple[Dim, Dim]:
 def shared(code: Emitter, shape: Sequence[Dim]) -> Iterator[list[Dim]]:
     """Loops over this part's share of the indices of a shape: a contiguous range, in row-major order."""
     sizes = [size for size in shape if size != 1] or [1]
-    outer, inner, count = sizes[:-1], sizes[-1], product(sizes)
-    part, parts = own_part(code)
-    first, stop = (code.named(Quotient(count * each, parts), count + 1) for each in (part, part + 1))
-    with (
-        code.when(less_than(first, stop)),
-        code.span(first // inner, (stop + inner - 1) // inner, product(outer)) as run,
-    ):
-        index = [code.named(place, size) for place, size in zip(unravel(run, outer), outer)]
-        start, end = Extremum(True, first - run * inner, 0), Extremum(False, stop - run * inner, inner)
-        with code.span(start, end, inner) as last:
-            places = iter([*index, last])
-            yield [0 if size == 1 else next(places) for size in shape]
+    # Opaque sizes keep the arithmetic short, and spare the prover.
+    *outer, inner = (code.named(size, MAX_SIZE**2) for size in sizes)
+    count, (part, parts) = code.named(product((*outer, inner)), MAX_SIZE**2), own_part(code)
+    first, stop = (code.named(Quotient(count * each, parts), MAX_SIZE**2) for each in (part, part + 1))
+    with ExitStack() as stack:
+        stack.enter_context(code.when(less_than(first, stop)))
+        index: list[Dim] = []
+        if outer:
+            runs = Quotient(first, inner), Quotient(code.named(stop - 1, MAX_SIZE**2), inner) + 1
+            rest = run = stack.enter_context(code.span(*runs, product(sizes[:-1])))
+            for size in outer[:0:-1]:
+                above = code.named(Quotient(rest, size), MAX_SIZE**2)
+                index, rest = [rest - above * size, *index], above
+            index = [code.named(place, size) for place, size in zip([rest, *index], sizes)]
+            first, stop = Extremum(True, first - run * inner, 0), Extremum(False, stop - run * inner, inner)
+        places = iter([*index, stack.enter_context(code.span(first, stop, sizes[-1]))])
+        yield [0 if size == 1 else next(places) for size in shape]
 
 
 def indices_in(value: object) -> list[Dim]:
