@@ -6,9 +6,11 @@ from ostinato._dtypes import DType
 from ostinato._ir.kernel import Contraction
 from ostinato._ir.loops import simplify_loops
 from ostinato._ir.scalar import Accumulator, inside_of
+from ostinato._plan.plan import steps as plan_steps
 from ostinato._symbolic.dim import Axis
 from tests.codegen.harness import check, compare, random_arrays, steps
 from tests.codegen.kernels import FLOAT, HALF, Buffers, image_convolution, n, read
+from tests.support import agree, build, normal
 
 # The maps of squares of 4 cancel terms that are some tens of times the result.
 TOLERANCE = 1e-5
@@ -96,3 +98,18 @@ def test_ordinary_data_is_never_computed_directly(host, monkeypatch):
 )
 def test_other_convolutions_stay_direct(host, kernel):
     assert len(steps(kernel, host.description.target)) == 1
+
+
+def test_convolutions_that_differ_in_their_epilogues_share_the_first_two_stages():
+    model = build(
+        """g (float[1, 32, 20, 20] x) => (float[1, 32, 20, 20] y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, u)  b = Relu(a)  c = Conv<pads = [1, 1, 1, 1]>(b, v)  d = Tanh(c)
+            e = Conv<pads = [1, 1, 1, 1]>(d, w)  f = Sigmoid(e)  y = Conv(f, last) }""",
+        **{name: normal(32, 32, 3, 3, seed=seed) / 17 for seed, name in enumerate("uvw")},
+        last=normal(32, 32, 1, 1),
+    )
+    (plan,) = agree(model, {"x": normal(1, 32, 20, 20)})._runtime.compiled_model.plans
+    tanh, sigmoid = (
+        [step.variants[0].program for step in plan_steps(plan) if name in step.name] for name in ("tanh", "sigmoid")
+    )
+    assert [a == b for a, b in zip(tanh, sigmoid, strict=True)] == [True, True, False, False]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from ostinato._codegen.vector.panels import Panels, is_packed_ahead
 from ostinato._codegen.vector.points import Points
 from ostinato._codegen.vector.widening import slow_operand, with_wide
 from ostinato._codegen.vector.winograd import Winograd
+from ostinato._codegen.vector.winograd_transforms import lower_inputs, lower_outputs
 from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir import elementary
@@ -61,11 +62,15 @@ from ostinato._symbolic.term import find
 
 @dataclass(frozen=True, repr=False)
 class Tile:
-    """`lower` emits a launch's loops, and returns the most parts that their work is worth splitting into."""
+    """`lower` emits a launch's loops, and returns the most parts that their work is worth splitting into.
+
+    Tiles with the same `key` emit the same loops, and share one program.
+    """
 
     label: str
     lower: Callable[[Emitter], Dim] = field(compare=False)
     written: Collection[Buffer] = field(compare=False)
+    key: Hashable = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self.label
@@ -90,6 +95,7 @@ class VectorBackend:
         self, machine: Machine, cores: int, print: Callable[[Function], Program], shares_host: bool = False
     ) -> None:
         self.machine, self._print, self._simplified = machine, print, cache(self._with_plain_operators)
+        self._shared: dict[Hashable, Variant] = {}
         lanes, pair_speedup = machine.lanes(), 1.3 if machine.has_pair_dot else 1
         self.hardware = Hardware(
             units=cores,
@@ -114,9 +120,12 @@ class VectorBackend:
         return [Launch(kernel, (tile,), stage, stages.scratch, stages.packings) for stage, tile in stages.tiles]
 
     def emit(self, launch: Launch, tile: Any, name: str, arguments: Sequence[Buffer], large: bool) -> Variant:
+        if tile.key in self._shared:
+            return self._shared[tile.key]
         code = Emitter(self.machine, tile.written)
         parts = tile.lower(code)
-        return Variant(self._print(Function(name, code.body)), (parts,))
+        variant = Variant(self._print(Function(name, code.body)), (parts,))
+        return variant if tile.key is None else self._shared.setdefault(tile.key, variant)
 
     def _with_plain_operators(self, kernel: Kernel) -> Kernel:
         native = {Op.ROUND_FLOAT16} if self.machine.has_float16 else set()
@@ -185,20 +194,20 @@ class VectorBackend:
     def _winograd(self, winograd: Winograd) -> _Stages:
         products = winograd.products()
         panels, weights = Panels.of(products, self.machine), products.right.buffer
-        outliers, label = (
-            Outliers(winograd, panels, weights),
-            f"Winograd F({winograd.scheme.size}, {winograd.scheme.taps})",
-        )
+        outliers, kernel, scheme = Outliers(winograd, panels, weights), winograd.kernel, winograd.scheme
+        label = f"Winograd F({scheme.size}, {scheme.taps})"
 
         def inputs(code: Emitter) -> Dim:
             outliers.measure(code)
-            return _loops(winograd.inputs()).lower(code)
+            return lower_inputs(code, winograd)
 
+        # The first two stages do not depend on the epilogue.
+        image = label, kernel.left, kernel.rows, kernel.depth, winograd.first_scratch
         tiles = [
-            ("inputs", Tile(label, inputs, winograd.scratch[:1])),
-            ("", _tiled(products, panels, weights)),
-            ("outputs", Tile(label, lambda code: _loops(winograd.outputs()).lower(code), winograd.kernel.written)),
-            ("outliers", Tile(label, outliers.repair, winograd.kernel.written)),
+            ("inputs", Tile(label, inputs, winograd.scratch[:1], key=image)),
+            ("", replace(_tiled(products, panels, weights), key=products)),
+            ("outputs", Tile(label, partial(lower_outputs, winograd=winograd), kernel.written)),
+            ("outliers", Tile(label, outliers.repair, kernel.written)),
         ]
         packings = {weights.position: lambda flat: np.append(panels.pack(winograd.weights(flat)), outliers.pack(flat))}
         return _Stages(tiles, (*winograd.scratch, outliers.magnitudes), packings)

@@ -36,7 +36,7 @@ def as_sliding(kernel: Contraction) -> Contraction | None:
     return kernel
 
 
-def masked_store(store: Store, mask: Mask) -> Store:
+def _masked_store(store: Store, mask: Mask) -> Store:
     return replace(store, value=masked(store.value, mask), mask=(*store.mask, *mask))
 
 
@@ -63,7 +63,7 @@ def _in_phases(kernel: Contraction, row: Axis, tap: Axis, dilation: int) -> Cont
     rows = [step if axis is row else axis for axis in kernel.rows]
     return replace(
         kernel,
-        stores=tuple(masked_store(store, inside) for store in stores),
+        stores=tuple(_masked_store(store, inside) for store in stores),
         rows=(*rows[:first], phase, *rows[first:]),
         left=masked(left, (reached,) if inside else ()),
     )

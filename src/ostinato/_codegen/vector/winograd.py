@@ -9,23 +9,20 @@ The transforms mix all of a patch's pixels. `outliers` repairs the outputs where
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from ostinato._codegen.vector.costs import size_hint
-from ostinato._codegen.vector.emitter import read
-from ostinato._codegen.vector.minimal_filtering import F2_3, F4_3, F4_4, F4_5, Scheme, Transform
+from ostinato._codegen.vector.minimal_filtering import F2_3, F4_3, F4_4, F4_5, Scheme
 from ostinato._codegen.vector.panels import is_packed_ahead
-from ostinato._codegen.vector.sliding import as_sliding, masked_store
+from ostinato._codegen.vector.sliding import as_sliding
 from ostinato._dtypes import Array, DType
-from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
+from ostinato._ir.kernel import Axes, Buffer, Contraction, Read, Store
 from ostinato._ir.operators import widen
-from ostinato._ir.scalar import Accumulator, Expr, masked, undecided
+from ostinato._ir.scalar import Accumulator, Expr, masked
 from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, ceil_divide, evaluate, less_than, product
 from ostinato._symbolic.index import axes_of, extents, loops, ravel, volume
@@ -80,7 +77,7 @@ class Winograd:
         side, pixels = min(map(size_hint, extents(plain.rows[-len(window) :]))), size_hint(volume(kernel.rows))
         for scheme, fewest_pixels, most_weights, least_depth in _choices(tuple(window)):
             winograd, is_large = Winograd(plain, scheme, first_scratch), side >= scheme.size and pixels >= fewest_pixels
-            products = size_hint(volume(winograd.patches)) * winograd._places * winograd.pieces
+            products = size_hint(volume(winograd.patches)) * winograd.places * winograd.pieces
             is_worth = is_large and products * _LEAST_SAVING <= pixels * size_hint(product(window))
             if is_worth and least_depth * (inputs + outputs) <= inputs * outputs <= most_weights:
                 return winograd
@@ -110,8 +107,8 @@ class Winograd:
     @property
     def scratch(self) -> tuple[Buffer, Buffer]:
         first, second = (
-            Buffer(self.first_scratch + i, _FLOAT, self._places * _plane(axes), False)
-            for i, axes in enumerate([self._input_axes, self._output_axes])
+            Buffer(self.first_scratch + i, _FLOAT, self.places * _plane(axes), False)
+            for i, axes in enumerate([self.input_axes, self.output_axes])
         )
         return first, second
 
@@ -127,61 +124,35 @@ class Winograd:
         index = dict(zip(self.slid, place)) | dict.fromkeys(self.kernel.depth[:-1], 0)
         return masked(substitute(self.kernel.left, index), reached)
 
-    def inputs(self) -> Pointwise:
-        axes = self._input_axes
-        pixels = [self.pixel(*place) for place in self._spread(axes[:-1], self.scheme.side)]
-        values = self._transformed(self.scheme.inputs, pixels)
-        return Pointwise(tuple(Store(self.scratch[0], _offset(k, axes), x) for k, x in enumerate(values)), axes)
-
     def products(self) -> Contraction:
-        place, channel, (column,) = Axis(self._places, "place"), self.kernel.depth[-1], self.kernel.columns
+        place, channel, (column,) = Axis(self.places, "place"), self.kernel.depth[-1], self.kernel.columns
         (piece,) = axes_of((self.pieces,), "piece")
         depth = *loops([piece]), channel
         dense = place, *depth, column
         weights = Buffer(self.kernel.right.buffer.position, _FLOAT, volume(dense), True)
-        offset = substitute(_offset(place, self._input_axes), {self._input_axes[-2]: self.patches[-1] + piece})
+        offset = substitute(offset_in(self.input_axes, place), {self.input_axes[-2]: self.patches[-1] + piece})
         left, right = Read(_FLOAT, (), self.scratch[0], offset), Read(_FLOAT, (), weights, ravel(dense, extents(dense)))
-        store = Store(self.scratch[1], _offset(place, self._output_axes), Accumulator(_FLOAT))
+        store = Store(self.scratch[1], offset_in(self.output_axes, place), Accumulator(_FLOAT))
         return Contraction((store,), (place,), self.patches, (column,), depth, left, right)
 
-    def outputs(self) -> Pointwise:
-        products = [read(self.scratch[1], _offset(place, self._output_axes)) for place in range(self._places)]
-        values, stores = self._transformed(self.scheme.outputs, products), []
-        for place, value in zip(self._spread(self.patches, self.scheme.size), values):
-            inside = undecided(map(less_than, place, extents(self.slid)))
-            for store in self.kernel.stores if inside is not None else ():
-                moved = masked_store(substitute(store, dict(zip(self.slid, place))), inside or ())
-                stores.append(substitute(moved, {Accumulator(_FLOAT): value}))
-        return Pointwise(tuple(stores), self._output_axes)
-
     @property
-    def _places(self) -> int:
+    def places(self) -> int:
         return int(self.scheme.side ** len(self.slid))
 
     @property
-    def _input_axes(self) -> Axes:
+    def input_axes(self) -> Axes:
         *outer, last = self.patches
         return *outer, Axis(last.extent + self.pieces - 1, last.name), self.kernel.depth[-1]
 
     @property
-    def _output_axes(self) -> Axes:
+    def output_axes(self) -> Axes:
         return *self.patches, *self.kernel.columns
-
-    def _spread(self, patches: Axes, side: int) -> Iterable[Shape]:
-        """The places of a square or a run from a patch's corner, in row-major order."""
-        return itertools.product(*([start + i for i in range(side)] for start in self.corner(patches)))
-
-    def _transformed(self, along: Transform, values: Sequence[Expr]) -> Sequence[Expr]:
-        """Transforms a run, or a square's columns and then its rows."""
-        if len(self.slid) == 1:
-            return along(*values)
-        columns = [along(*values[j :: self.scheme.side]) for j in range(self.scheme.side)]
-        return [value for row in zip(*columns) for value in along(*row)]
 
 
 def _plane(axes: Axes) -> Dim:
     return volume(axes) + _PLANE_GAP
 
 
-def _offset(place: Dim, axes: Axes) -> Dim:
+def offset_in(axes: Axes, place: Dim) -> Dim:
+    """In a scratch buffer, which has a plane of these axes for each place of a patch."""
     return place * _plane(axes) + ravel(axes, extents(axes))
