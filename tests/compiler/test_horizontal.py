@@ -42,7 +42,8 @@ def after_normalisation(names, outputs, rest, bits, dtype, depth=160):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_products_of_one_operand_are_one_kernel(provider, family, bits, dtype):
     model = after_normalisation(*FAMILIES[family], bits, dtype)
-    assert sum(any("MatMul" in name for name in kernel) for kernel in operators(model, CUDA_TARGET)) == 1
+    # A kernel may take several launches, such as one that unpacks its weights.
+    assert len({tuple(kernel) for kernel in operators(model, CUDA_TARGET) if kernel[0].startswith("MatMul")}) == 1
     feeds = [{"x": normal(rows, 160, dtype=dtype)} for rows in (1, 19)]
     agree(model, *feeds, provider=provider, tolerance=TYPES[dtype][1])
 

@@ -35,7 +35,8 @@ def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile | attentio
         return [*others]
     # On tensor cores, the queries of all the heads that share their keys are one tile.
     is_whole = kernel.part is not None and kernel.part.extent == 1 and keys >= bucket.keys
-    return [attention.Tile(16, max(keys, 16), max(warps, 2), is_whole, 1 if is_whole else 3), *others]
+    stages = 1 if is_whole else 3 if keys * row_bytes <= 1 << 14 else 2
+    return [attention.Tile(16, max(keys, 16), max(warps, 2), is_whole, stages), *others]
 
 
 def body(kernel: Attention, tile: Tile) -> Body:

@@ -62,7 +62,8 @@ def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip:
     code = Writer(chip, wide)
     ends = list(itertools.accumulate(product(body.counts.values()) for body in bodies))
     code.line("stamp_start(stamps)")
-    if chip.has_dependent_launch and all(body.is_eager for body in bodies):
+    is_eager = chip.has_dependent_launch and all(body.is_eager for body in bodies)
+    if is_eager:
         code.line("gdc_launch_dependents()")
     code.line(f"block = {code.widened('tl.program_id(0)')}")
     # The table was written before the first kernel of the segment started, so it can be read ahead of the wait.
@@ -83,7 +84,7 @@ def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip:
     name = name if name[0].isalpha() else f"kernel_{name}"
     source = "\n".join([_HEADER, "", "@triton.jit", f"def {name}({signature}):", *code.lines, ""])
     options = {"warps": max(body.warps for body in bodies), "stages": max(body.stages for body in bodies)}
-    options["registers"] = max(body.registers for body in bodies)
+    options |= {"registers": max(body.registers for body in bodies), "eager": int(is_eager)}
     return Variant(Program(name, source, options), (ends[-1],))
 
 

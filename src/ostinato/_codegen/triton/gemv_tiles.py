@@ -47,9 +47,11 @@ def _ideal(problem: Problem, chip: Chip) -> tuple[int, int, int]:
     """The lanes along the depth, the columns and the warps. A prologue's reduction is quicker over few warps."""
     vectors = power_of_two(math.ceil(problem.depth / _vector(problem)))
     fewest = min(max(4 * vectors // _MOST_LOADS, 32), 512)
+    if problem.prologue and vectors in (128, 256) and _share(problem, chip) >= 64:
+        return 128, 8, 4
     if problem.prologue:
         return min(fewest, vectors), 4, fewest // 32
-    is_wide = problem.batch * problem.columns >= 20 * chip.multiprocessors
+    is_wide = _share(problem, chip) >= 20
     if vectors <= 128 and not is_wide:
         return min(32, vectors), 4, 4
     lanes = min(max(fewest, 256), vectors)
@@ -61,9 +63,15 @@ def _ideal_for_quantized(problem: Problem, chip: Chip) -> tuple[int, int, int]:
     runs = problem.depth // problem.run
     covers = [(lanes, steps) for steps in (1, 2, 3) for lanes in _LANES[2:-1] if lanes * steps >= runs]
     lanes, steps = min(covers, key=lambda cover: math.prod(cover) * (1 + cover[1] / 8), default=(_LANES[-1], 4))
-    share, own = problem.batch * problem.columns / chip.multiprocessors, 8 if steps == 1 else 4
-    warps = max(lanes // 32, 8 if share >= 3 * own * 256 / lanes else 4)
+    share, own = _share(problem, chip), 8 if steps == 1 else 4
+    warps = max(lanes // 32, 8 if 3 * own * 256 / lanes <= share < 256 else 4)
+    own = _MOST_LOADS if steps == 1 and share >= 96 else own
     return lanes, min(own * 32 * warps // lanes, power_of_two(math.ceil(share / 3.6))), warps
+
+
+def _share(problem: Problem, chip: Chip) -> float:
+    """The columns of one multiprocessor."""
+    return problem.batch * problem.columns / chip.multiprocessors
 
 
 def _tiles(problem: Problem) -> Iterator[Tile]:
@@ -110,5 +118,5 @@ def _instructions(problem: Problem, tile: Tile) -> float:
 def _registers(problem: Problem, tile: Tile) -> int:
     """Left to itself, the assembler would take twice as many, and halve the weights that are in flight."""
     row = _elements(problem, tile) * problem.itemsize / 4 * (1 + problem.prologue * (1 if problem.run else 2))
-    needed = 24 + (5.5 if problem.run else 4) * _loads(problem, tile) + row + 16 * bool(problem.run)
-    return next((each for each in _REGISTERS if each >= needed + min(problem.operations // 4, 16)), 255)
+    weights = max(30 + 5 * _loads(problem, tile), 52) if problem.run else 24 + 4 * _loads(problem, tile)
+    return next((each for each in _REGISTERS if each >= weights + row + min(problem.operations // 4, 16)), 255)

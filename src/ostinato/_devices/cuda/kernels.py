@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -23,8 +23,8 @@ from ostinato._records import dataclass
 _HIDDEN_ARGUMENTS = (0, 0)
 _STAMP_BYTES = 16
 _MOST_SPREAD = 4
-# Kernels that need at most the first of these run with the second, one of the sizes that the card can be set to.
-_LITTLE_SHARED, _LESSER_SHARED = 40 << 10, 164 << 10
+# One of the sizes that the card's shared memory can be set to.
+_LESSER_SHARED = 132 << 10
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Capacity:
     shared_bytes: int
     carveout: int = 100
 
-    def for_kernels(self, kernels: Iterable[Kernel]) -> Capacity:
-        """A load in flight holds a line of the L1 cache, so kernels that stream weights into registers want more."""
-        if driver_version() < NODE_CARVEOUT_CUDA or any(kernel.shared_bytes > _LITTLE_SHARED for kernel in kernels):
+    def for_kernels(self, kernels: Sequence[Kernel]) -> Capacity:
+        """Eager kernels stream weights into registers, and each load in flight holds a line of the L1 cache."""
+        if driver_version() < NODE_CARVEOUT_CUDA or 3 * sum(kernel.is_eager for kernel in kernels) < len(kernels):
             return self
         return Capacity(self.multiprocessors, _LESSER_SHARED, math.floor(100 * _LESSER_SHARED / self.shared_bytes))
 
@@ -59,6 +59,7 @@ class Kernel:
     def __init__(self, context: Context, program: Program, binary: bytes, most_reserved: int) -> None:
         self.name = program.name
         self.threads = 32 * program.options["warps"]
+        self.is_eager = bool(program.options.get("eager"))
         self.shared_bytes = int.from_bytes(binary[:4], "little")
         action = f"load kernel '{program.name}'"
         with context:
@@ -110,7 +111,7 @@ class Graph:
         self.redirects: dict[int, int] = {}
         self._context, self._work = context, work
         self._calls = [_Call(work, number) for number in range(len(work.launches))]
-        overlapping = overlapping and overlapping.for_kernels(call.kernel for call in self._calls)
+        overlapping = overlapping and overlapping.for_kernels([call.kernel for call in self._calls])
         self._parameters = [_parameters(call, overlapping) for call in self._calls]
         self._nodes: list[Any] = []
         with context:
