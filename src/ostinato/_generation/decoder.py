@@ -106,7 +106,7 @@ class Decoder:
         self.lane.run(self._chooser.call(self._choice_shapes(length, 1)))
 
     def prepare(self, count: int) -> None:
-        """Gets ready for so many more steps, while the device is busy.
+        """Gets ready for so many more steps. The time to call it is before a wait for the device.
 
         Many are worked out together. One by one, each would find the processor's caches full of weights.
         """

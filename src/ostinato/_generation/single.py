@@ -28,7 +28,9 @@ class SingleSearch(Search):
         super().__init__(model, decoder, options)
         self._known = self._queued = 0
         self._runs_ahead, self._burst, self._began = decoder.runs_ahead, 1, 0.0
+        # What was last queued: a draft, or single steps, or else a choice from logits that were there.
         self._drafted: list[int] = []
+        self._is_stepping = False
         self._ngram_size, self._most_draft = speculation.ngram_size, speculation.max_draft_tokens
         # The length at which each row has ended.
         self._lengths: dict[int, int] = {}
@@ -91,13 +93,13 @@ class SingleSearch(Search):
     def set_logits(self, logits: Array) -> None:
         self._runs_ahead, self._ngram_size = False, 0
         super().set_logits(logits)
-        self.decoder.write_text(self.text[: self.length])
 
     def _queue(self) -> None:
         decoder, known, room = self.decoder, self._known, self.options.max_length - self._known
         self._began, most = perf_counter(), min(self.draft, room - 1)
         if decoder.caches.is_rescaled_between(known, known + most):
             most = 0
+        self._is_stepping = False
         if self.has_logits:
             decoder.choose(known)
             self.has_logits, self._queued = False, known + 1
@@ -112,11 +114,12 @@ class SingleSearch(Search):
             count = min(self._burst, room) if self._runs_ahead and not self.draft else 1
             for length in range(known, known + count):
                 decoder.step(length)
-            self._queued = known + count
-            decoder.prepare(2 * count)
+            self._queued, self._is_stepping = known + count, True
 
     def _collect(self) -> None:
         known = self._known
+        if self._is_stepping:
+            self.decoder.prepare(2 * self._burst)
         chosen = self.decoder.text(self._queued)[known:]
         if drafted := self._drafted:
             kept = next((i for i, token in enumerate(drafted) if token != chosen[i, 0]), len(drafted))
