@@ -50,6 +50,14 @@ CASES = {
         build("g (seq(float[N]) s, float[N] x) => (seq(float[N]) y) { n = Neg(x)  y = SequenceInsert(s, n) }"),
         [{"s": [normal(2), normal(3)], "x": normal(1)}],
     ),
+    "host reads a cache": (
+        build(
+            """g (float[2, P] past, float[2, 1] x) => (float[2, S] y, seq(float[2, S]) s) {
+                y = Concat<axis = 1>(past, x)
+                s = SequenceConstruct(y, past) }"""
+        ),
+        [{"past": normal(2, 2), "x": normal(2, 1)}],
+    ),
     "defaults": (
         build("g (float[2] x, float[2] w) => (float[2] y) { y = Sub(x, w) }", w=normal(2, seed=1)),
         [{"x": normal(2)}, {"x": normal(2), "w": normal(2, seed=2)}],

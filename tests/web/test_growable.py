@@ -20,7 +20,8 @@ ATTENTION = build(
             x, , , past, values, last, total) }"""
 )
 # Each step is a feed, and the step whose outputs it takes. No output is read before the session is released.
-CHAIN = """const session = await open("wasm"), results = [];
+CHAIN = """env.wasm.proxy = proxy;
+    const session = await open("wasm"), results = [];
     for (const [feed, from] of steps) {
       const { present, more } = results[from] ?? {};
       results.push(await session.run({ ...feed, ...(present && { past: present }), ...(more && { values: more }) }));
@@ -38,8 +39,8 @@ def chained(model, steps):
     return results
 
 
-def check(folder, model, steps):
-    got = in_node(folder, CHAIN, steps=steps)
+def check(folder, model, steps, proxy=False):
+    got = in_node(folder, CHAIN, steps=steps, proxy=proxy)
     assert_close([list(each.values()) for each in got], [list(each.values()) for each in chained(model, steps)])
 
 
@@ -48,18 +49,37 @@ def concat(root):
     return export(root, CONCAT, "--target", "wasm")
 
 
-def test_outputs_keep_their_values_through_growth_forks_and_new_sequences(concat):
+@pytest.mark.parametrize("proxy", [False, True])
+def test_outputs_keep_their_values_through_growth_forks_and_new_sequences(concat, proxy):
     def step(source, rows, batch=1, past=0):
         return {"x": normal(batch, 2, rows, 3, seed=rows), "past": normal(batch, 2, past, 3)}, source
 
     steps = [step(None, 5), step(0, 1), step(1, 2), step(1, 3), step(3, 40), step(4, 0), step(2, 1)]
-    check(concat, CONCAT, [*steps, step(None, 1, 3, 9), step(7, 4, 3), step(5, 6)])
+    check(concat, CONCAT, [*steps, step(None, 1, 3, 9), step(7, 4, 3), step(5, 6)], proxy)
 
 
 def test_any_axis_and_type_may_grow(root):
     rows = np.arange(14, dtype=np.int8).reshape(2, 7)
     steps = [({"x": rows[:, n : n + 3], "past": rows[:, :1]}, n - 1 if n else None) for n in range(5)]
     check(export(root, LAST_AXIS, "--target", "wasm"), LAST_AXIS, steps)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "present = Concat<axis = 1>(past, past, x)  y = Identity(past)",
+        "n = Neg(past)  present = Concat<axis = 1>(past, n)  y = Concat<axis = 1>(past, x)",
+        "present = Concat<axis = 1>(past, x)  y = Concat<axis = 1>(present, x)",
+        "present = Concat<axis = 1>(past, x)  y = Identity(present)",
+        "present = Concat<axis = 1>(past, x)  y = Concat<axis = 1>(x, past)",
+        "at = NonZero(x)  f = Cast<to = 1>(at)  present = Concat<axis = 1>(past, f)  y = Transpose(present)",
+    ],
+    ids=["repeated", "twice", "extended", "renamed", "crossed", "sized by data"],
+)
+def test_the_model_may_use_its_cache_in_other_ways(root, body):
+    model = build(f"g (float[2, N] x, float[2, P] past) => (float[2, S] present, float[A, B] y) {{ {body} }}")
+    steps = [({"x": normal(2, 1 + n % 2, seed=n), "past": normal(2, 4)}, n - 1 if n else None) for n in range(4)]
+    check(export(root, model, "--target", "wasm"), model, steps)
 
 
 def test_a_padded_batch_does_not_overwrite_the_cache_that_it_was_fed(root):
@@ -69,8 +89,9 @@ def test_a_padded_batch_does_not_overwrite_the_cache_that_it_was_fed(root):
         return feed | {"last": np.int32(lasts), "total": np.array(total, np.int32)}, source
 
     even = [step(None, 5, 5, [4, 4]), step(0, 1, 6, [5, 5]), step(1, 1, 7, [6, 6])]
-    got = in_node(export(root, ATTENTION, "--target", "wasm"), CHAIN, steps=[*even, step(2, 1, 8, [7, 2])])
-    *expected, padded = chained(ATTENTION, [*even, step(2, 1, 8, [7, 2])])
+    steps = [*even, step(2, 1, 8, [7, 2])]
+    got = in_node(export(root, ATTENTION, "--target", "wasm"), CHAIN, steps=steps, proxy=False)
+    *expected, padded = chained(ATTENTION, steps)
     assert_close([list(each.values()) for each in got[:3]], [list(each.values()) for each in expected])
     assert_close([got[3]["y"], got[3]["present"][:, :, :3]], [padded["y"], padded["present"][:, :, :3]])
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +12,8 @@ from ostinato._web.transformers_js import embedded_models
 from tests.support import assert_close, normal, reference
 from tests.web import hub
 from tests.web.harness import RUN_EACH, in_node
-from tests.web.vite import require_installed
+from tests.web.vite import EXAMPLE, require_installed
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers-js"
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 7, 3), np.uint8)
 DRAW = """(pixels) => {
   const canvas = Object.assign(document.createElement("canvas"), { width: 7, height: 6 });

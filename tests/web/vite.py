@@ -10,6 +10,7 @@ import pytest
 
 from tests.web.harness import manifest
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers-js"
 _VITE = Path(__file__).parents[2] / "node_modules" / "vite" / "bin" / "vite.js"
 
 

@@ -109,9 +109,10 @@ export class InferenceSession {
 
   release() {
     return this.#mutex.runExclusive(async () => {
-      await this.#runtime?.compiled.source.flush?.();
-      this.#runtime?.release();
+      const runtime = this.#runtime;
       this.#runtime = null;
+      runtime?.release();
+      await runtime?.compiled.source.flush?.();
     });
   }
 

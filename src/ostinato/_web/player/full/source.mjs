@@ -131,7 +131,8 @@ class CompiledSource {
 
   /** In the background, so that no run waits for the disk. @param {CompiledModel} compiled @param {Index} index @param {Map<string, Bytes>} files */
   #store(compiled, index, files) {
-    return this.#storing.runExclusive(async () => (await this.#planCache(compiled))?.store(index, files));
+    const store = async () => (await this.#planCache(compiled))?.store(index, files);
+    return this.#storing.runExclusive(store).catch(() => {});
   }
 
   /** @param {CompiledModel} compiled */
