@@ -32,10 +32,10 @@ def by_columns():
 KERNELS = {
     "unsigned": (product(U8, I8, columns=45, depth=128), [0, 1, 5, 17, 70]),
     "signed, with an odd depth": (product(I8, I8, rows=33, columns=9, depth=67), [0]),
-    "many columns": (product(U8, I8, columns=280, depth=100), [0, 1, 49]),
+    "many columns": (product(U8, I8, columns=530, depth=100), [0, 1, 49]),
     "several blocks of rows": (product(U8, I8, columns=16, depth=8200), [140]),
     "batched": (product(U8, I8, rows=19, columns=40, depth=64, batch=2), [0]),
-    "batched, with many columns": (product(BF16, BF16, columns=260, depth=33, batch=2), [0, 35]),
+    "batched, with many columns": (product(BF16, BF16, columns=520, depth=33, batch=2), [0, 35]),
     "padded convolution": (image_convolution(3, n, 12, 20, types=(U8, I8)), [2, 11]),
     "convolution of three channels": (image_convolution(5, 7, 3, 32, border=0, types=(I8, I8)), [0]),
     "by columns": (by_columns(), [3, 75]),

@@ -39,7 +39,7 @@ _FEWEST_COLUMNS, _LEAST_DEPTH = 8, 16
 _FEW_ROWS = 4
 # This much of either operand stays in the second-level cache while the other passes by.
 _RESIDENT_BYTES = 512 << 10
-_MOST_LOCAL_BYTES, _MOST_LOCAL_PANELS = 192 << 10, 8
+_MOST_LOCAL_BYTES, _MOST_LOCAL_PANELS = 192 << 10, 16
 
 
 @dataclass(frozen=True)
