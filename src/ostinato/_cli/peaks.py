@@ -30,8 +30,8 @@ _ENOUGH_NANOSECONDS = 10e6
 # Rows whose length is a power of two would evict each other from a CPU's cache.
 _WIDTH = 1536
 _PRODUCT_ROWS = (24, 96, 384, 1536, 6144, 24576)
-# Up to 288 MiB, which is more than caches hold.
-_SUM_ROWS = (3072, 49152)
+# Up to 256 MiB, which is more than caches hold. Shorter rows cost a GPU a fifth of its bandwidth.
+_SUM_WIDTH, _SUM_ROWS = 4096, (1024, 16384)
 
 
 @dataclass(frozen=True)
@@ -79,17 +79,17 @@ def _measured(device: _Device) -> dict[str, float]:
     type, dtype = ("float16", np.float16) if device.kind == "cuda" else ("float", np.float32)
     weights = np.random.default_rng(0).normal(0, _WIDTH**-0.5, (_WIDTH, _WIDTH)).astype(dtype)
     # The last product may be slowed by storing its result in the host's memory.
-    products = _session(device, type, "h = MatMul(x, w) y = MatMul(h, w)", w=weights)
+    products = _session(device, type, _WIDTH, "h = MatMul(x, w) y = MatMul(h, w)", w=weights)
     flops = max(_best_rate(each, each.flops) for run in _runs(products, weights, _PRODUCT_ROWS) for each in run)
-    sums = _session(device, "float", "y = ReduceSum<axes = [1]>(x)")
-    *_, largest = _runs(sums, weights.astype(np.float32), _SUM_ROWS)
+    sums = _session(device, "float", _SUM_WIDTH, "y = ReduceSum<axes = [1]>(x)")
+    *_, largest = _runs(sums, np.ones((1, _SUM_WIDTH), np.float32), _SUM_ROWS)
     return {PEAK_FLOPS: flops, PEAK_BANDWIDTH: _best_rate(largest[0], largest[0].bytes)}
 
 
-def _session(device: _Device, type: str, nodes: str, **weights: Array) -> InferenceSession:
+def _session(device: _Device, type: str, width: int, nodes: str, **weights: Array) -> InferenceSession:
     from onnx import numpy_helper, parser
 
-    graph = f"g ({type}[N, {_WIDTH}] x) => ({type}[N, M] y) {{ {nodes} }}"
+    graph = f"g ({type}[N, {width}] x) => ({type}[N, M] y) {{ {nodes} }}"
     model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 11]> {graph}')
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
     options = SessionOptions()
@@ -101,7 +101,7 @@ def _session(device: _Device, type: str, nodes: str, **weights: Array) -> Infere
 def _runs(session: InferenceSession, values: Array, row_counts: Iterable[int]) -> Iterator[list[Frame]]:
     """The kernels, slowest first, for ever more rows of these values, until they take long enough."""
     for rows in row_counts:
-        feed = {"x": np.resize(values, (rows, _WIDTH))}
+        feed = {"x": np.resize(values, (rows, values.shape[1]))}
         with tempfile.TemporaryDirectory() as folder:
             started = control.start(path := Path(folder, "peak"))
             try:
