@@ -3,11 +3,14 @@ import re
 import numpy as np
 import pytest
 
+from ostinato._codegen.wgsl import blocked_attention
 from ostinato._codegen.wgsl.tiling import Tiling
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Pointwise
+from ostinato._ir.operators import ZeroedRows
 from ostinato._ir.oracle import narrow
+from ostinato._ir.schedule import Case, Launch, Schedule
 from ostinato._plan.plan import Target
 from ostinato._symbolic.dim import Axis
 from tests.codegen import kernels
@@ -20,6 +23,12 @@ from tests.support import agree, build, normal
 SHARED = ["depthwise", "merged_products", "normalisation", "long_normalisation", "reductions", "decoding"]
 SHARED += ["first_convolution", "byte_product", "free_product", "large_product"]
 SHARED += ["quantized_matmul", "half_quantized_matmul"]
+BLOCKED = {
+    "causal": (kernels.attention(HALF, zeroed=ZeroedRows.NAN), [0, 1, 150]),
+    "deep and wide": (kernels.attention(FLOAT, queries=33, depth=70, width=70, reach=40), [0, 65]),
+    "windowed": (kernels.windowed_attention(FLOAT, reach=300), [5, 330]),
+    "partly used": (kernels.partly_used_cache(FLOAT, queries=40), [300]),
+}
 TILINGS = [
     Tiling(1, 1, 1, 2, 32),
     Tiling(8, 1, 2, 8, 2),
@@ -53,6 +62,19 @@ def test_any_tiling_gives_the_same_sums(device, chosen):
     dense = kernels.product(FLOAT, FLOAT, rows=37, columns=70, depth=333, batch=2)
     for kernel, n in (dense, 0), (kernels.convolution(16), 5), (kernels.quantized_matmul(FLOAT, 70, 144, 16), 5):
         check(device, kernel, n, schedule=with_tile(kernel, device.description.target, chosen, chosen.splits))
+
+
+@pytest.mark.parametrize("name", BLOCKED)
+def test_blocked_attention_agrees_with_the_oracle(device, name):
+    kernel, sizes = BLOCKED[name]
+    schedule = Schedule(kernel.buffers, (Case((Launch(kernel, (blocked_attention.QUERIES,)),)),))
+    for n in sizes:
+        check(device, kernel, n, schedule=schedule)
+
+
+def test_only_many_queries_are_blocked():
+    ((*few, many),) = steps(kernels.attention(FLOAT, keys=300), Target("webgpu", "discrete"))[:1]
+    assert "staged[" in many.program.source and "staged[" not in few[0].program.source
 
 
 def test_no_step_has_candidates_since_nothing_is_tuned():

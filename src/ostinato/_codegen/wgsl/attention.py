@@ -28,7 +28,7 @@ WIDEST = 4 * THREADS
 # Up to this many queries, a workgroup takes four. More would share their reads, but leave fewer workgroups.
 FEW_QUERIES = 128
 # The peak starts at the lowest finite float, so that a logit of -inf has weight 0 and not NaN.
-_LOWEST = "from_bits(0xff7fffffu)"
+LOWEST = "from_bits(0xff7fffffu)"
 _WEIGH = """fn weigh(x: vec4<f32>) -> vec4<f32> {
   return vec4(softmax_weight(x.x), softmax_weight(x.y), softmax_weight(x.z), softmax_weight(x.w));
 }"""
@@ -52,19 +52,20 @@ class FusedAttention:
 
     def shader(self, count: int) -> ShaderBody:
         main = _Main(self, count)
-        return ShaderBody.of(main.code, main.groups, [self._finish, *self._functions])
+        reductions = ("cluster_max", "max(a, b)"), ("cluster_add", "a + b")
+        own = [self.cluster.function(name, "vec4<f32>", combined) for name, combined in reductions]
+        return ShaderBody.of(main.code, main.groups, [*self.functions, *own])
 
     @cached_property
-    def _functions(self) -> list[str]:
+    def functions(self) -> list[str]:
         kernel = self.kernel
         return [
+            self._finish,
             self._reader("query", kernel.query, kernel.queries, kernel.depth),
             self._reader("key", kernel.key, kernel.keys, kernel.depth),
             self._reader("value", kernel.value, kernel.keys, kernel.width),
             self._score(),
             _WEIGH,
-            self.cluster.function("cluster_max", "vec4<f32>", "max(a, b)"),
-            self.cluster.function("cluster_add", "vec4<f32>", "a + b"),
         ]
 
     def _place(self, **axes: Axis) -> dict[Term, object]:
@@ -139,7 +140,7 @@ class _Main:
                 )
                 code.line(f"var weighted{query} = vec4<f32>();")
             for vector in range(len(self.vectors)):
-                code.line(f"var peak{vector} = vec4({_LOWEST});")
+                code.line(f"var peak{vector} = vec4({LOWEST});")
                 code.line(f"var total{vector} = vec4<f32>();")
             length = whole.keys if whole.kernel.length is None else whole.kernel.length
             code.line(f"let valued = {code.index(substitute(length, point_at(batch, whole.kernel.batch)))};")

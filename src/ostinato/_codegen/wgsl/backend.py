@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from ostinato._codegen.backend import Bucket, FlashDecoding, Hardware, Timing
-from ostinato._codegen.wgsl import attention, rowwise
+from ostinato._codegen.wgsl import attention, blocked_attention, rowwise
 from ostinato._codegen.wgsl.attention import FusedAttention
 from ostinato._codegen.wgsl.contraction import TiledProduct
 from ostinato._codegen.wgsl.gathers import gathered
@@ -23,6 +23,7 @@ from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Target, Variant
 from ostinato._plan.webgpu import PIECE_BYTES, SOFTWARE
 from ostinato._records import dataclass
+from ostinato._symbolic.dim import MAX_SIZE
 from ostinato._symbolic.term import walk
 
 
@@ -44,6 +45,9 @@ class WgslBackend:
         self._product, self._shader = cache(TiledProduct), cache(self._shader_of)
         self._attention = cache(partial(FusedAttention, has_subgroups=self._has_subgroups))
         keys, queries = attention.THREADS, attention.FEW_QUERIES
+        # Blocked attention needs a workgroup for each core. On a CPU, its barriers cost more than it saves.
+        is_software = target.architecture == SOFTWARE
+        self._few_rows = MAX_SIZE if is_software else blocked_attention.QUERIES * cores_of(target.architecture)
         self.hardware = Hardware(
             units=cores_of(target.architecture),
             unit_elements=4096,
@@ -62,6 +66,7 @@ class WgslBackend:
                 "columns": (rowwise.SHORT_ROW, 4096),
                 "rows": (1, 4, 32, 256, 4096),
                 "queries": (1, queries, 4096),
+                "query_rows": () if is_software else (self._few_rows, 2 * self._few_rows),
             },
             timing=None if target.architecture == SOFTWARE else Timing(self._time, launch=2.12, partial_sums=0.39),
             masks_columns=True,
@@ -74,11 +79,13 @@ class WgslBackend:
     def tile(self, kernel: Kernel, bucket: Bucket, scratch: int) -> Sequence[Launch]:
         if isinstance(kernel, Attention):
             is_split = kernel.part is not None and bool(kernel.statistics)
-            return [
-                Launch(
-                    kernel if is_split else replace(kernel, part=None), (attention.queries_per_group(kernel, bucket),)
-                )
-            ]
+            is_blocked = (
+                bucket.query_rows > self._few_rows
+                and bucket.queries > attention.FEW_QUERIES
+                and blocked_attention.suits(kernel)
+            )
+            queries = blocked_attention.QUERIES if is_blocked else attention.queries_per_group(kernel, bucket)
+            return [Launch(kernel if is_split else replace(kernel, part=None), (queries,))]
         if isinstance(kernel, Product):
             product = self._product(kernel)
             packings = {buffer.position: panels for buffer, panels in product.operands.packings.items()}
@@ -118,6 +125,8 @@ class WgslBackend:
                 return fixpoint(kernel)
             case Rowwise() | Scan():
                 return rowwise.rowwise(kernel, tile)
+            case Attention() if tile == blocked_attention.QUERIES:
+                return blocked_attention.shader(self._attention(kernel))
             case Attention():
                 return self._attention(kernel).shader(tile)
         return self._product(kernel).shader(tile)
