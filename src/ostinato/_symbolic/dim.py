@@ -51,10 +51,10 @@ class Symbolic(Term):
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + -other if type(other) is int else _difference(self, other)
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _difference(other, self)
 
     def __floordiv__(self, other: Dim) -> Dim:
         return _quotient(self, other)
@@ -151,13 +151,15 @@ class Atom(Symbolic):
     def __post_init__(self) -> None:
         super().__post_init__()
         depth, structure = 0, list[int]()
-        for field in self.fields if all(isinstance(each, _STRUCTURAL) for each in self.fields) else ():
+        for field in self.fields if all(map(isinstance, self.fields, itertools.repeat(_STRUCTURAL))) else ():
             if isinstance(field, str):
                 structure.append(zlib.crc32(field.encode(errors="replace")))
-            else:
-                for factors, coefficient in terms(field):
-                    depth = max([depth, *(atom.order[1] + 1 for atom in factors)])
-                    structure += [coefficient, *(atom.order[2] for atom in factors)]
+                continue
+            for factors, coefficient in terms(field):
+                structure.append(coefficient)
+                for atom in factors:
+                    depth = max(depth, atom.order[1] + 1)
+                    structure.append(atom.order[2])
             structure.append(0)
         self.order = getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)  # type: ignore[misc]
 
@@ -363,7 +365,7 @@ def same(a: Dim, b: Dim) -> Dim:
 
 
 def negation(condition: Dim) -> Dim:
-    return -condition - 1
+    return -1 - condition
 
 
 def indicator(condition: Dim) -> Dim:
@@ -378,7 +380,8 @@ def always(condition: Dim) -> bool:
 
 @memoized
 def never(condition: Dim) -> bool:
-    return always(negation(condition))
+    low, high = bounds(condition)
+    return high < 0 or (low < 0 and always(negation(condition)))
 
 
 @memoized
@@ -451,6 +454,11 @@ def _sum(a: Symbolic, b: Dim) -> Dim:
 
 
 @memoized
+def _difference(a: Dim, b: Dim) -> Dim:
+    return _polynomial([*terms(a), *[(factors, -c) for factors, c in terms(b)]])
+
+
+@memoized
 def _product(a: Symbolic, b: Dim) -> Dim:
     if type(b) is int:
         return _of_terms(tuple([(factors, c * b) for factors, c in terms(a)])) if b else 0
@@ -470,6 +478,8 @@ def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             if coefficient % scale == 0 and all(factors.count(atom) >= leading.count(atom) for atom in leading)
         ]:
             step = _polynomial(parts)
+            if len(terms(divisor)) == 1:
+                return step, rest - step * divisor
             whole, rest = whole + step, rest - step * divisor
     return whole, rest
 
