@@ -38,7 +38,7 @@ class Log:
         if not self.allows(level):
             return
         run = run_log.get()
-        line = ": ".join(filter(None, (self.name, run and run.name, message)))
+        line = ": ".join(filter(None, (self.name, run.name if run else "", message)))
         # A name from a model must not be able to forge a line.
         line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
         if not _logger.hasHandlers():

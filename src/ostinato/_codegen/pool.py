@@ -36,7 +36,7 @@ class BuildPool:
         self._new_builder()
 
     def submit(self, program: Program) -> Future[bytes]:
-        self._waiting.append((program, binary := Future()))
+        self._waiting.append((program, binary := Future[bytes]()))
         self._wakeups.release()
         if len(self._threads) < self._most_threads:
             with suppress(RuntimeError):

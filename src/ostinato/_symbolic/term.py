@@ -147,13 +147,13 @@ def walk(value: object) -> list[Term]:
 
 
 def find(value: object, kind: type[T]) -> list[T]:
-    bits = kind.bit if type(kind) is Interned else _bits_of(kind)
+    bits = _bits_of(kind)  # type: ignore[arg-type]
     return [term for term in _holding(value, bits) if type(term).lineage & bits]  # type: ignore[misc]
 
 
 @cache
-def _bits_of(union: object) -> int:
-    return sum(each.bit for each in get_args(union))
+def _bits_of(kind: Any) -> int:
+    return sum(each.bit for each in get_args(kind) or [kind])
 
 
 def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
