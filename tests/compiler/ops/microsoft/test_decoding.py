@@ -1,5 +1,6 @@
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -8,6 +9,7 @@ from tests.compiler.ops.nodes import Weight, integers, node
 from tests.compiler.test_attention import attentions
 from tests.support import agree, assert_close, build, normal, reference, session
 
+FLOAT8 = ml_dtypes.float8_e4m3fn
 TURNS = np.arange(32)[:, None] * 0.7 ** np.arange(8)
 ROTATION = Weight(np.cos(TURNS, dtype="f")), Weight(np.sin(TURNS, dtype="f"))
 
@@ -78,6 +80,12 @@ def test_attention_with_sinks_is_one_kernel(provider):
     assert len(attentions(model)) == 1
 
 
+def test_a_chunks_padding_may_pass_the_total_and_the_table_of_positions():
+    model, feed = step(4, 40, [31, 5, 6], *[None] * 7, np.int32([1, 0, 3]))
+    (y, *caches), (expected, *_) = session(model).run(None, feed), reference(model).run(None, feed)
+    assert_close([y[0, :1], y[2, :3], caches[0][1]], [expected[0, :1], expected[2, :3], feed["x3"][1]])
+
+
 def test_a_token_past_the_end_is_refused():
     model, feed = step(1, 4, [9], total=5)
     with pytest.raises(ostinato.InvalidArgument, match="past total_sequence_length"):
@@ -134,6 +142,18 @@ def test_a_windowed_cache_takes_a_bias_for_every_position():
     for new in 1, 3:
         model, feed = windowed(new, [11], None, normal(1, 4, new, 11))
         agree_on_tokens(session(model), model, feed, partial(resident, capacity=6))
+
+
+def test_a_cache_of_float8():
+    """onnxruntime has none on the CPU. Keys and values that float8 holds exactly lose nothing by it."""
+    query, new, past = normal(1, 2, 16), normal(2, 1, 2, 8).astype(FLOAT8), normal(2, 1, 1, 3, 8).astype(FLOAT8)
+    given, counts = (query, *new.astype("f") / 4), (np.int32([4]), np.int32(5))
+    attention = partial(node, "com.microsoft.GroupQueryAttention", *given, outputs=3, num_heads=2, kv_num_heads=1)
+    kinds = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+    model, feed = attention(*past, *counts, *[None] * 5, *np.float32([[0.25], [0.25]]), **kinds)
+    y, keys, _ = session(model).run(None, feed)
+    model, feed = attention(*past.astype("f") / 4, *counts)
+    assert_close([y, keys.astype("f") / 4], reference(model).run(None, feed)[:2])
 
 
 def test_a_windowed_cache_must_hold_its_window_and_agree_with_the_total():

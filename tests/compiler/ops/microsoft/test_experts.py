@@ -60,6 +60,13 @@ def test_weights_that_are_fed_or_declared_the_older_way():
     agree(dense(UP.reshape(DOWN.shape), None, DOWN.reshape(UP.shape), k=2), *feeds(4))
 
 
+@pytest.mark.parametrize("wrong", [{"x1": normal(3, 2 * EXPERTS)}, {"x0": normal(1, 3, WIDTH // 2)}])
+def test_inputs_must_fit_the_weights(wrong):
+    for model in dense(UP, None, DOWN), quantized(4, 16)[0]:
+        with pytest.raises(ostinato.InvalidArgument, match="fc1"):
+            session(model).run(None, feeds(3)[0] | wrong)
+
+
 def test_a_gate_may_be_interleaved_concatenated_or_apart():
     gate, linear = GATED_UP[:, 0::2], GATED_UP[:, 1::2]
     options = {"activation_type": "swiglu", "k": 2}

@@ -11,7 +11,7 @@ from ostinato._compiler.ops.packing import pack
 from ostinato._compiler.ops.slicing import narrowed, pad
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
-from ostinato._ir.arithmetic import clamp, equal, greater, round_even, where
+from ostinato._ir.arithmetic import clamp, equal, greater, lesser, round_even, where
 from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import position, scalar
 from ostinato._ir.tensor import Tensor, full, tabulate
@@ -25,11 +25,15 @@ INT = DType.int32
 
 @dataclass(frozen=True)
 class Step:
-    """Each sequence has `starts` tokens before the step and `ends` after it, as [batch, 1]. None has over `total`."""
+    """Each sequence has `starts` tokens before the step and `ends` after it, as [batch, 1]. None has over `total`.
+
+    If it `is_padded`, the rows that follow a sequence's own need not fit in the cache.
+    """
 
     starts: Tensor
     ends: Tensor
     total: Dim
+    is_padded: bool
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,14 @@ def appended(past: Tensor | None, new: Tensor, step: Step) -> Updated:
     past, total = full(new.dtype, (batch, heads, 0, width), 0) if past is None else past, step.total
     rows = _capacity(past, new)
     n, head, time, i = points = axes_of(new.shape, "p")
-    row = position(step.starts[n, 0] + time, total, _past_the_end())
-    writes = [Write((n, head, row, i), new[points])]
+    place, is_own = step.starts[n, 0] + time, ()
+    if step.is_padded:
+        count = position(clamp(step.ends[n, 0] - step.starts[n, 0], 0, length), length + 1)
+        place, is_own = lesser(place, step.ends[n, 0] - 1), (less_than(time, count),)
+    row = position(place, total, _past_the_end())
+    writes = [Write((n, head, row, i), new[points], is_own)]
     if decide(total - rows - 1, usually=True):
-        if decide_same(total, rows + length, usually=True):
+        if not step.is_padded and decide_same(total, rows + length, usually=True):
             # A sequence that is shorter than the others leaves some of the added rows unused.
             is_unused = at_most(row - time + length, rows + time)
             writes.append(Write((n, head, rows + time, i), scalar(0, new.dtype.compute), (is_unused,)))
@@ -145,7 +153,7 @@ class Encoding:
     def encode(self, x: Tensor) -> Tensor:
         if self.scale is None:
             return x
-        steps = where(equal(self.scale, 0), 0, widened(x) * (1 / self.scale))
+        steps = widened(x) * where(equal(self.scale, 0), 1, 1 / self.scale)
         if self.dtype is DType.uint8:
             return pack(clamp(round_even(steps), -8, 7).astype(INT) + 8, bits=4)
         return converted(clamp(round_even(steps), -128, 127) if self.dtype is DType.int8 else steps, self.dtype)

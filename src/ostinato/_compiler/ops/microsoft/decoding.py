@@ -18,7 +18,7 @@ from ostinato._compiler.ops.normalization import rms_normalization
 from ostinato._compiler.ops.slicing import narrowed, split
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
-from ostinato._ir.arithmetic import exp, greater, tanh, where
+from ostinato._ir.arithmetic import exp, greater, lesser, tanh, where
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.shape_values import dim_of
 from ostinato._ir.tensor import Tensor, constant, full, tabulate
@@ -148,12 +148,13 @@ def group_query_attention(
     if do_rotary:
         if cosines is None or sines is None:
             raise InvalidGraph("do_rotary needs cos_cache and sin_cache")
-        rotated_by = places if positions is None else positions
+        own = places if query_lengths is None else lesser(places, ends - 1)
+        rotated_by = own if positions is None else positions
         query, key = (
             rotary_embedding_at(x, rotated_by, cosines, sines, interleaved=rotary_interleaved) for x in (query, key)
         )
     step, update = (
-        Step(starts, ends, total),
+        Step(starts, ends, total, query_lengths is not None),
         partial(slid, window=local_window_size) if sliding_window_cache else appended,
     )
     of_keys = Encoding.of(key, past_key, "k", k_quant_type, kv_cache_bit_width, key_scale)

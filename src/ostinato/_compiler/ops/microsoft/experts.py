@@ -34,7 +34,7 @@ from ostinato._ir.operators import Op
 from ostinato._ir.primitives import ArgSort, GroupedMatMul, scan, scatter
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.tensor import Tensor, full, reduce_over, tabulate
-from ostinato._symbolic.constraints import require, specialize
+from ostinato._symbolic.constraints import decide_same, require, specialize
 from ostinato._symbolic.dim import Dim, Shape, at_most, ceil_divide, maximum, minimum, product
 
 INT = DType.int32
@@ -173,7 +173,7 @@ def _dispatched(tokens: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, 
     """
     count, k = choices.shape
     height = maximum(ceil_divide(count * k, GROUPS_PER_EXPERT * experts), 1)
-    groups = minimum(count * k, (GROUPS_PER_EXPERT + 1) * experts)
+    groups = minimum(count * k, (count * k + experts * (height - 1)) // height, (GROUPS_PER_EXPERT + 1) * experts)
 
     def is_chosen(index: Shape, j: Shape) -> Expr:
         return equal(choices[index[0], j[0]], index[1]).astype(INT)
@@ -225,8 +225,11 @@ def _activated(
 
 def _dense(name: str, weights: Tensor, bias: Tensor | None, x: Tensor, picks: Tensor, experts: int) -> Tensor:
     """Older models declare the last two sizes of their weights the other way round, over the same elements."""
-    columns = divided(weights.size, experts * x.shape[2], f"the size of {name}'s weights")
-    matrices = weights.reshape((experts, columns, x.shape[2])).transpose((0, 2, 1))
+    depth, (_, columns, last) = x.shape[2], shape_of(weights, 3, f"{name}_experts_weights")
+    is_older = not decide_same(last, depth, usually=True)
+    require_shape(weights, (experts, depth, last) if is_older else (experts, columns, depth), f"{name}_experts_weights")
+    columns = last if is_older else columns
+    matrices = weights.reshape((experts, columns, depth)).transpose((0, 2, 1))
     return _with_bias(GroupedMatMul(x.dtype, (*x.shape[:2], columns), x, matrices, picks), bias, picks, experts, name)
 
 
@@ -256,7 +259,7 @@ def _quantized(
         codes, rows_of(scales.astype(x.dtype), rows, blocks, f"{name}_scales"), zeros, bits, block, depth
     )
     if not weights.can_stay_packed:
-        return _dense(name, weights.dequantized(), bias, x, picks, experts)
+        return _dense(name, weights.dequantized().reshape((experts, columns, depth)), bias, x, picks, experts)
     return _with_bias(weights.multiplying(x, columns, level, picks), bias, picks, experts, name)
 
 
