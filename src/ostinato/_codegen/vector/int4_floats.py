@@ -10,11 +10,17 @@ from ostinato._codegen.vector.int4 import FLOAT, VECTORS, PackedWeights, Run
 from ostinato._codegen.vector.int4_tiles import Stretch, Totals
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import sweep
+from ostinato._codegen.vector.rowwise import reduce_row
 from ostinato._codegen.vector.tile import accumulate, tallest
-from ostinato._ir.kernel import Buffer, QuantizedMatMul, Store
+from ostinato._ir.kernel import Buffer, QuantizedMatMul, Reduction, Store
+from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, scalar
 from ostinato._records import dataclass
-from ostinato._symbolic.dim import Dim
+from ostinato._symbolic.dim import Axis, Dim
+from ostinato._symbolic.term import substitute
+
+# Independent sums, to hide the latency of adding. More would spill.
+_CHAINS = 4
 
 
 @dataclass(frozen=True)
@@ -31,8 +37,7 @@ class FloatArithmetic:
         return tallest(self.machine.registers, VECTORS)
 
     def unpacked(self, run: Run) -> list[Expr]:
-        offset = run.scale * (-self.kernel.middle if run.zero is None else -run.zero)
-        return [each.astype(FLOAT) * run.scale + offset for each in run.bundles]
+        return [(each.astype(FLOAT) - self._zero(run)) * run.scale for each in run.bundles]
 
     @property
     def unpacked_length(self) -> int:
@@ -41,12 +46,21 @@ class FloatArithmetic:
     def add_run(
         self, code: Emitter, weights: PackedWeights, runs: list[Run], number: Dim, rows: Sequence[Dim], totals: Totals
     ) -> None:
-        """A run is summed apart from the totals, so that neighbouring runs need not wait for one another."""
-        parts = [[code.variable(scalar(0, FLOAT), weights.lane) for _ in runs] for _ in rows]
-        for step, right in enumerate(zip(*map(self.unpacked, runs))):
-            accumulate(code, parts, [weights.left(row, number * weights.run_length + step) for row in rows], right)
-        for total, part in zip(itertools.chain(*totals), itertools.chain(*parts)):
-            total.set(total.get() + part.get())
+        """Multiplies by the bare codes, and applies the zero point and the scale to the run's sum."""
+        zero, member = scalar(0, FLOAT), Axis(weights.run_length, "member")
+        left = [weights.left(row, number * weights.run_length + member) for row in rows]
+        sets = range(_CHAINS // (len(rows) * len(runs)))
+        parts = [[[code.variable(zero, weights.lane) for _ in runs] for _ in rows] for _ in sets]
+        for (step, codes), sums in zip(enumerate(zip(*(run.bundles for run in runs))), itertools.cycle(parts)):
+            accumulate(code, sums, substitute(tuple(left), {member: step}), [each.astype(FLOAT) for each in codes])
+        for i, x in enumerate(left):
+            (whole,) = reduce_row(code, [Reduction(FLOAT, Op.ADD, (member,), x)], (member,), None)
+            for j, run in enumerate(runs):
+                centred = sum((each[i][j].get() for each in parts), whole * -self._zero(run))
+                totals[i][j].set(totals[i][j].get() + centred * run.scale)
+
+    def _zero(self, run: Run) -> Expr:
+        return scalar(self.kernel.middle, FLOAT) if run.zero is None else run.zero
 
     def add_stretch(
         self, code: Emitter, weights: PackedWeights, stretch: Stretch, rows: Sequence[Dim], sums: Buffer

@@ -97,10 +97,10 @@ def test_quantised_experts(bits, block, has_zeros):
 
 
 def test_quantised_experts_stay_packed(provider):
-    (model, _), stored = quantized(4, 32, normalize_routing_weights=1), {}
+    (model, _), stored = quantized(4, 16, normalize_routing_weights=1), {}
     agree(model, *feeds(1, 60), provider=provider)
     compile_model(read_model(model), target_for("avx2", {}), stored)
-    assert sum(each.nbytes for each in stored.values()) < EXPERTS * 3 * INNER * WIDTH
+    assert sum(each.nbytes for each in stored.values()) < EXPERTS * 3 * INNER * WIDTH  # a byte for each weight
 
 
 @pytest.mark.parametrize("normalizes", [0, 1])
