@@ -67,7 +67,7 @@ class FloatArithmetic:
     ) -> None:
         places = [[i * weights.width + place for place in weights.places] for i in range(len(rows))]
         totals = [[code.variable(read(sums, place), weights.lane) for place in row] for row in places]
-        with code.loop(stretch.count) as number:
+        with code.loop(stretch.runs) as number:
             stretch.prefetch(number)
             for steps in sweep(code, weights.run_length, 1, 2):
                 for step in (number * weights.run_length + each.start for each in steps):

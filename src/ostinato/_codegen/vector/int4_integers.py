@@ -111,7 +111,7 @@ class IntegerArithmetic:
         """
         places = [i * weights.width + place for i in range(len(rows)) for place in weights.places]
         length, steps = self.unpacked_length, weights.run_length // weights.bundle
-        with code.loop(stretch.count) as number:
+        with code.loop(stretch.runs) as number:
             starts = [self._start(weights, row, stretch.first + number) for row in rows]
 
             def vectors(step: Dim) -> list[Expr]:

@@ -57,10 +57,10 @@ class Arithmetic(Protocol):
 
 
 class Stretch(NamedTuple):
-    """`count` runs from the run `first` on."""
+    """A number of runs, from the run `first` on."""
 
     first: Dim
-    count: Dim
+    runs: Dim
     unpacked: Buffer
     # Takes the number of a run within the stretch, and prefetches that of the next stretch.
     prefetch: Callable[[Dim], None]
@@ -103,7 +103,7 @@ def many_rows(code: Emitter, arithmetic: Arithmetic, height: int) -> Dim:
             stretch = Stretch(
                 start, own_runs, unpacked, lambda run: weights.prefetch(code, strip, start + own_runs + run, level=2)
             )
-            with code.loop(stretch.count) as run:
+            with code.loop(stretch.runs) as run:
                 for place, each in zip(weights.places, weights.run(code, strip, stretch.first + run)):
                     for step, vector in enumerate(arithmetic.unpacked(each)):
                         code.store(Store(unpacked, (run * length + step) * width + place, vector.bitcast(FLOAT)))

@@ -8,7 +8,7 @@ from ostinato._onnx.reader import read_model
 from tests.compiler.ops.nodes import Weight, integers, node
 from tests.support import agree, assert_close, normal, reference, session
 
-EXPERTS, WIDTH, INNER = 5, 32, 64
+EXPERTS, WIDTH, INNER = 5, 64, 96
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.7, "activation_beta": 1.0}
 UP, GATED_UP, DOWN = (normal(EXPERTS, *shape) / 6 for shape in ((INNER, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)))
 
@@ -48,6 +48,15 @@ def test_any_number_of_tokens_shares_a_plan(provider):
         assert_close(ours.run(None, feed), reference(model).run(None, feed))
     assert ours.run(None, feeds(0)[0])[0].shape == (1, 0, WIDTH)
     assert ours.stats()["compiles"] == compiles
+
+
+def test_experts_of_float16(provider):
+    def mixture(dtype):
+        x, logits, up, down = (each.astype(np.float16).astype(dtype) for each in (*tokens(40), UP, DOWN))
+        return node("com.microsoft.MoE", x, logits, Weight(up), None, Weight(down), k=2)
+
+    (model, feed), (wide, wide_feed) = mixture(np.float16), mixture(np.float32)
+    assert_close(session(model, provider).run(None, feed)[0].astype("f"), reference(wide).run(None, wide_feed)[0], 2e-3)
 
 
 @pytest.mark.parametrize(("activation", "k"), [("relu", 1), ("gelu", 3), ("silu", EXPERTS), ("identity", 2)])
@@ -112,7 +121,6 @@ def test_weights_may_come_from_elsewhere_than_the_choice(normalizes):
     ("attributes", "named"),
     [
         ({"quant_type": "fp4"}, "fp4"),
-        ({"weights_prepacked": 1}, "weights_prepacked"),
         ({"fc1_expert_weight_bits": 3}, "3 bits"),
     ],
 )

@@ -7,12 +7,13 @@ import numpy as np
 from ostinato._compiler.ops.common import along, common_type, one_of, positive, replaced, shape_of
 from ostinato._compiler.ops.gather import gather
 from ostinato._compiler.ops.microsoft import lowers
+from ostinato._compiler.ops.microsoft.cutlass import unshuffled
 from ostinato._compiler.ops.microsoft.fused import plus
 from ostinato._compiler.ops.products import matrix_product
 from ostinato._compiler.ops.quantization import dequantize
 from ostinato._compiler.ops.slicing import narrowed, pad
 from ostinato._dtypes import Array, DType
-from ostinato._errors import InvalidGraph, Unsupported
+from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import where
 from ostinato._ir.primitives import QuantizedMatMul
 from ostinato._ir.scalar import Expr
@@ -23,7 +24,7 @@ from ostinato._symbolic.dim import Dim, at_most, ceil_divide
 
 _SMALLEST_BLOCK = 16
 # For each byte of four codes, the same codes in four bits each.
-_NIBBLES = sum((np.arange(256, dtype=np.uint16) >> 2 * i & 3) << 4 * i for i in range(4))
+_NIBBLES = np.array([sum((byte >> 2 * i & 3) << 4 * i for i in range(4)) for byte in range(256)], np.uint16)
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,10 @@ def quantized_matmul(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    if weight_prepacked:
-        raise Unsupported("its weights are packed for one GPU. Export them with weight_prepacked 0.")
     if packed.size == 0:
         return plus(matrix_product(a, full(a.dtype, (K, N), 0)), bias)
+    if one_of("weight_prepacked", weight_prepacked, 0, 1, 2):
+        packed = unshuffled(packed, bits, K, interleaves=weight_prepacked == 1)
     blocks = ceil_divide(K, positive("block_size", block_size))
     codes, scales = rows_of(packed, N, blocks * block_size * bits // 8, "B"), rows_of(scales, N, blocks, "scales")
     if zeros is not None and zeros.dtype is DType.uint8:

@@ -13,7 +13,7 @@ from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import clamp, equal, greater, lesser, round_even, where
 from ostinato._ir.primitives import Scatter, Write, unwritten
-from ostinato._ir.scalar import position, scalar
+from ostinato._ir.scalar import Mask, position, scalar
 from ostinato._ir.tensor import Tensor, full, tabulate
 from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, decide, decide_same, require, require_same
@@ -51,7 +51,7 @@ def appended(past: Tensor | None, new: Tensor, step: Step) -> Updated:
     past, total = full(new.dtype, (batch, heads, 0, width), 0) if past is None else past, step.total
     rows = _capacity(past, new)
     n, head, time, i = points = axes_of(new.shape, "p")
-    place, is_own = step.starts[n, 0] + time, ()
+    place, is_own = step.starts[n, 0] + time, Mask()
     if step.is_padded:
         count = position(clamp(step.ends[n, 0] - step.starts[n, 0], 0, length), length + 1)
         place, is_own = lesser(place, step.ends[n, 0] - 1), (less_than(time, count),)
@@ -98,12 +98,12 @@ def slid(past: Tensor | None, new: Tensor, step: Step, window: int) -> Updated:
 
 
 class _Rows(NamedTuple):
-    """For each sequence, `count` rows of a tensor from `first` on, which go to `place`. No count is over `most`."""
+    """For each sequence, `length` rows of a tensor from `first` on, which go to `place`. No length is over `most`."""
 
     source: Tensor
     first: Tensor
     place: Tensor
-    count: Tensor
+    length: Tensor
     most: Dim
 
 
@@ -111,9 +111,9 @@ def _copied(base: Tensor, rows: Dim, *copies: _Rows) -> Tensor:
     batch, heads, _, width = copies[0].source.shape
     n, head, row, i = points = axes_of((batch, heads, maximum(*(each.most for each in copies)), width), "p")
 
-    def write(source: Tensor, first: Tensor, place: Tensor, count: Tensor, most: Dim) -> Write:
+    def write(source: Tensor, first: Tensor, place: Tensor, length: Tensor, most: Dim) -> Write:
         value = source[n, head, position(first[n, 0] + row, source.shape[2]), i]
-        is_copied = less_than(row, position(clamp(count[n, 0], 0, most), most + 1))
+        is_copied = less_than(row, position(clamp(length[n, 0], 0, most), most + 1))
         return Write((n, head, position(place[n, 0] + row, rows), i), value, (is_copied,))
 
     writes = tuple(write(*each) for each in copies)

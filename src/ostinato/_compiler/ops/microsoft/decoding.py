@@ -83,7 +83,9 @@ def multimodal_rotary_embedding(
         raise InvalidGraph(f"mrope_section adds up to {pairs}, but rotary_embedding_dim is {rotary_embedding_dim}")
     in_turn = [i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)]
     layouts = {0: [0] * times + [1] * heights + [2] * widths, 1: in_turn}
-    own = moved_axis(gather(positions, constant(np.int32(chosen("mrope_layout", mrope_layout, layouts)))), 0, 2)
+    own = moved_axis(
+        gather(positions, constant(np.array(chosen("mrope_layout", mrope_layout, layouts), np.int32))), 0, 2
+    )
 
     def at_positions(table: Tensor) -> Tensor:
         require_shape(table, (shape_of(table, 2, "cos_cache or sin_cache")[0], pairs), "cos_cache or sin_cache")

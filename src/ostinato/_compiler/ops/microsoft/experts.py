@@ -7,7 +7,7 @@ weights are read, and no size depends on the data.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from ostinato._compiler.ops.common import (
 )
 from ostinato._compiler.ops.microsoft import lowers, refuse_inputs
 from ostinato._compiler.ops.microsoft.blocks import BlockWeights, rows_of, unpacked
+from ostinato._compiler.ops.microsoft.cutlass import unshuffled
 from ostinato._compiler.ops.slicing import narrowed
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
@@ -86,10 +87,11 @@ def quantized_mixture_of_experts(
     """The operands are each product's weights, scales and bias, then each one's zero points, and router_weights."""
     if quant_type != "int":
         raise Unsupported(f"quant_type {quant_type!r} is not supported. Export the experts as int4 or int8.")
-    if weights_prepacked == 1:
-        raise Unsupported("its weights are packed for one GPU. Export them with weights_prepacked 0.")
     refuse_inputs("a global scale or an activation scale", *operands[13:])
     operands = (*operands, *[None] * 13)
+    is_prepacked = chosen(
+        "weights_prepacked", weights_prepacked, {-1: _looks_prepacked(x, operands), 0: False, 1: True}
+    )
 
     def projection(number: int) -> Projection | None:
         name, (codes, scales, bias) = f"fc{number + 1}", operands[3 * number : 3 * number + 3]
@@ -97,12 +99,25 @@ def quantized_mixture_of_experts(
             raise Unsupported("weights of 3 bits are not supported. Export the experts with 2, 4 or 8.")
         if codes is None or scales is None:
             return None
+        if is_prepacked:
+            rows = product(shape_of(scales, 2, f"{name}_scales", or_more=True)[:2])
+            codes = unshuffled(codes, bits, specialize(divided(8 * codes.size, bits * rows, f"the bits of {name}")))
         return partial(_quantized, name, codes, scales, operands[9 + number], bias, bits, block_size, accuracy_level)
 
     up, down, other = map(projection, range(3))
     if up is None or down is None or (other is None and operands[6] is not None):
         raise InvalidGraph("it needs the weights of fc1 and fc2, and scales for all its weights")
     return _mixture(x, logits, operands[12], up, down, other, **attributes)
+
+
+def _looks_prepacked(x: Tensor, operands: Sequence[Tensor | None]) -> bool:
+    """By default, the layout is that of the provider which the model was exported for, and no attribute names that.
+
+    An export for CUDA computes in halves, and declares its weights with the depth before the columns.
+    """
+    pairs = (operands[first : first + 2] for first in (0, 3))
+    is_transposed = any(a is not None and b is not None and a.shape[1:2] != b.shape[1:2] for a, b in pairs)
+    return is_transposed and x.dtype.itemsize == 2
 
 
 def _mixture(
