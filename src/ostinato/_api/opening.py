@@ -61,7 +61,8 @@ def open_model(
                 options._optimizes,
                 log,
                 options._initializers,
-                may_defer=not forbids_cpu,
+                # Only a whole compile shows whether there are host nodes, or whether WebGPU can take the model.
+                may_defer=not forbids_cpu and provider.name != PROVIDERS["webgpu"],
             )
         except REFUSALS as refusal:
             refusals[provider.name] = refusal

@@ -5,7 +5,7 @@ import pytest
 
 import ostinato
 from ostinato._compiler import pipeline
-from tests.support import assert_close, build, engine_session, normal, reference, session
+from tests.support import CPU, WEBGPU, assert_close, build, engine_session, normal, reference, session
 
 MODEL = build(
     """g (float[B, T, 8] x, float[B, P, 8] k, float[B, P, 8] v)
@@ -41,6 +41,8 @@ def run_in_place(opened):
 
 @pytest.mark.parametrize("run", [run_plainly, run_in_place])
 def test_it_is_lowered_and_compiled_once(provider, path, run, monkeypatch):
+    if provider == WEBGPU:
+        pytest.skip("it compiles when it opens")
     lowerings, lower = [], pipeline.lower_model
     monkeypatch.setattr(pipeline, "lower_model", lambda *given: lowerings.append(given) or lower(*given))
     for compiles in (1, 0):
@@ -65,7 +67,16 @@ def test_a_first_run_that_fails_a_guard_still_compiles_once(path):
 def test_an_engine_does_not_depend_on_what_sessions_have_run(path, tmp_path):
     run_in_place(session(path))
     options = ostinato.SessionOptions()
-    options.add_provider("CPUExecutionProvider", {})
+    options.add_provider(CPU, {})
     ostinato.ModelCompiler(options, path).compile_to_file(tmp_path / "engine.onnx")
     for run in (run_plainly, run_in_place):
         assert_close(run(engine_session(tmp_path / "engine.onnx")), run_plainly(reference(MODEL)))
+
+
+def test_one_that_webgpu_cannot_compile_opens_on_the_next_provider(webgpu):
+    model = build(
+        """g (double[1, 1] x, double[P, 1] k, double[P, 1] v) => (double[S, 1] ks, double[S, 1] vs) {
+            new = Exp(x)  ks = Concat<axis = 0>(k, new)  vs = Concat<axis = 0>(v, new) }"""
+    )
+    with pytest.warns(UserWarning, match="float64"):
+        assert ostinato.InferenceSession(model, providers=[webgpu, CPU]).get_providers() == [CPU]
