@@ -26,7 +26,9 @@ def test_a_second_start_compiles_nothing(tmp_path):
 def test_a_file_may_be_named_below_optimums_settings(tmp_path):
     (write(tmp_path, "masked") / "onnx").mkdir()
     (tmp_path / "model.onnx").rename(tmp_path / "onnx/small.onnx")
-    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5, "eos_token_id": [2, 3]}')
+    (tmp_path / "generation_config.json").write_text(
+        '{"do_sample": true, "temperature": 0.5, "eos_token_id": [2, 3.0]}'
+    )
     model = on_cpu(tmp_path / "onnx/small.onnx", '{"search": {"top_k": 7}}')
     options = og.GeneratorParams(model).get_search_options()
     assert [options[name] for name in ("do_sample", "temperature", "top_k", "max_length")] == [True, 0.5, 7, CONTEXT]
@@ -43,14 +45,27 @@ def test_a_file_may_be_named_below_optimums_settings(tmp_path):
         ({"vocab_size": VOCABULARY + 1}, "See that vocab_size"),
         ({"eos_token_id": ["2"]}, "eos_token_id"),
         ({"decoder": {"filename": "absent.onnx"}}, r"absent\.onnx"),
+        ({"decoder": {"filename": "../model.onnx"}}, "lies outside its folder"),
+        ({"decoder": {"filename": "/model.onnx"}}, "lies outside its folder"),
+        ({"decoder": {"filename": "tokenizer.json"}}, r"cannot load .*tokenizer\.json"),
+        ({"decoder": {"session_options": {"intra_op_num_threads": 10**6}}}, "must be from 0 to 1024"),
+        ({"context_length": 2**29}, "must be from 1 to 16777216"),
+        ({"pad_token_id": 2**40}, "pad_token_id"),
         ({"decoder": {"outputs": {"logits": "scores"}}}, "is not a decoder with a cache"),
         ({"decoder": {"inputs": {"attention_mask": "mask"}}}, "takes the input 'attention_mask'"),
         ({"decoder": {"head_size": 0}}, "the cache 'past_key_values.0.key' has the shape"),
     ],
 )
 def test_a_bad_setting_is_named(changes, message, tmp_path):
-    with pytest.raises(ostinato.OstinatoError, match=message):
+    with pytest.raises(RuntimeError, match=message) as raised:
         generator(on_cpu(write(tmp_path), json.dumps({"model": changes})), [7])
+    assert isinstance(raised.value, ostinato.OstinatoError)
+
+
+def test_a_folder_cannot_give_an_address(tmp_path):
+    session = {"provider_options": [{"cuda": {"user_compute_stream": "64"}}]}
+    with pytest.raises(RuntimeError, match="an address cannot come from a file"):
+        og.Model(write(tmp_path, decoder={"filename": "model.onnx", "session_options": session}))
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):
@@ -70,6 +85,8 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         ({"do_sample": 1}, "takes True or False"),
         ({"temperature": float("nan")}, "takes a finite number"),
         ({"max_length": CONTEXT + 1}, f"context holds {CONTEXT}"),
+        ({"temperature": 10**400}, "takes a finite number"),
+        ({"batch_size": 10**9}, "must be from 1 to 4096"),
         ({"top_p": 1.5}, "top_p is 1.5, but must be from 0 to 1"),
         ({"repetition_penalty": 0}, "must be above 0"),
         ({"num_beams": 2, "do_sample": True}, "cannot sample"),

@@ -47,7 +47,7 @@ def locate_folder(model: str) -> Path:
     if within.suffix == ".onnx":
         files = [within]
     elif (snapshot / within / GENAI).exists():
-        files = [within / Config(snapshot / within)._setting("model.decoder.filename", str)]
+        files = [within / Config(snapshot / within)._filename()]
     else:
         files = [within / name for name in DEFAULT_FILES]
     for file in files:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ostinato._api.options import as_text
@@ -25,6 +25,10 @@ _OTHER_PARTS = {
 _DEVICES = {"nvtensorrtrtx": "cuda"}
 # The length up to which these types of model use LongRoPE's short factors.
 _SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+# Of a context or a vocabulary. Lengths are compared in float32, which is exact this far.
+_MOST_SIZE = 2**24
+_MOST_THREADS = 1024
+_CHOOSING_HARDWARE = refusal("Choosing hardware by its kind", "such filter, but the provider option device_id")
 _REQUIRED: Any = object()
 
 
@@ -73,6 +77,9 @@ class Config:
         self._providers.setdefault(_provider_named(provider), {}).update(as_text({name: value}))
 
     add_model_data = remove_model_data = refusal("Config.add_model_data", "models in memory")
+    set_decoder_provider_options_hardware_device_id = _CHOOSING_HARDWARE
+    set_decoder_provider_options_hardware_device_type = _CHOOSING_HARDWARE
+    set_decoder_provider_options_hardware_vendor_id = _CHOOSING_HARDWARE
     from_package_ep = staticmethod(refusal("Config.from_package_ep", "model packages"))
 
     def _requests(self) -> list[Request]:
@@ -86,7 +93,23 @@ class Config:
         entries = self._setting("model.decoder.session_options.provider_options", list, [])
         if not all(isinstance(entry, dict) and all(isinstance(x, dict) for x in entry.values()) for entry in entries):
             raise InvalidArgument(f'provider_options in {self._folder} must be a list such as [{{"cuda": {{}}}}].')
-        return {_provider_named(name): as_text(options) for entry in entries for name, options in entry.items()}
+        listed = {_provider_named(name): as_text(options) for entry in entries for name, options in entry.items()}
+        if any("user_compute_stream" in options for options in listed.values()):
+            raise InvalidArgument(
+                f"the settings of {self._folder} have user_compute_stream, but an address cannot come from a file. "
+                "Remove it, and call set_provider_option."
+            )
+        return listed
+
+    def _threads(self) -> int:
+        return self._number("model.decoder.session_options.intra_op_num_threads", 0, _MOST_THREADS, 0)
+
+    def _filename(self) -> str:
+        name = self._setting("model.decoder.filename", str)
+        # Windows' rules know both separators and drives.
+        if PureWindowsPath(name).anchor or os.pardir in PureWindowsPath(name).parts:
+            raise InvalidArgument(f"the model {name!r} lies outside its folder, {self._folder}. Move it there.")
+        return name
 
     def _architecture(self) -> Architecture:
         for place, subject in _OTHER_PARTS.items():
@@ -102,13 +125,13 @@ class Config:
                 zip(inputs, (name("outputs", f"present_{kind}_names", f"present.%d.{kind}") for kind in kinds))
             )
 
-        context = self._size("model.context_length")
+        context = self._context()
         return Architecture(
-            file=self._folder / self._setting("model.decoder.filename", str),
+            file=self._folder / self._filename(),
             context=context,
-            vocabulary=self._size("model.vocab_size"),
-            heads=self._setting("model.decoder.num_key_value_heads", int, 0),
-            head_width=self._setting("model.decoder.head_size", int, 0),
+            vocabulary=self._number("model.vocab_size", 1, _MOST_SIZE),
+            heads=self._number("model.decoder.num_key_value_heads", 0, _MOST_SIZE, 0),
+            head_width=self._number("model.decoder.head_size", 0, _MOST_SIZE, 0),
             rescaled_after=_SHORT_ROPE.get(self._setting("model.type", str, ""), context),
             tokens=name("inputs", "input_ids"),
             mask=name("inputs", "attention_mask"),
@@ -119,9 +142,9 @@ class Config:
         )
 
     def _search(self) -> SearchOptions:
-        context, given = self._size("model.context_length"), self._setting("search", dict, {})
+        given = self._setting("search", dict, {})
         options = SearchOptions().updated({name: value for name, value in given.items() if value is not None})
-        return options.updated({"max_length": options.max_length or context})
+        return options.updated({"max_length": options.max_length or self._context()})
 
     def _speculation(self) -> SpeculativeOptions:
         return SpeculativeOptions().updated(self._setting("speculative", dict, {}))
@@ -129,19 +152,22 @@ class Config:
     def _end_tokens(self) -> tuple[int, ...]:
         given = self._setting("model.eos_token_id", object, [])
         tokens = given if isinstance(given, list) else [given]
-        if not all(type(each) is int for each in tokens):
+        if not all(type(each) is int and abs(each) < _MOST_SIZE for each in tokens):
             raise InvalidArgument(
                 f"eos_token_id in {self._folder} is {given!r}, but must be a token or a list of them."
             )
         return tuple(tokens)
 
     def _pad_token(self) -> int:
-        return self._setting("model.pad_token_id", int, (*self._end_tokens(), 0)[0])
+        return self._number("model.pad_token_id", -_MOST_SIZE, _MOST_SIZE, (*self._end_tokens(), 0)[0])
 
-    def _size(self, place: str) -> int:
-        if not 0 < (size := self._setting(place, int)) < 2**30:
-            raise InvalidArgument(f"{place} in {self._folder} is {size}, but must be from 1 to {2**30 - 1}.")
-        return size
+    def _context(self) -> int:
+        return self._number("model.context_length", 1, _MOST_SIZE)
+
+    def _number(self, place: str, least: int, most: int, default: Any = _REQUIRED) -> int:
+        if not least <= (number := self._setting(place, int, default)) <= most:
+            raise InvalidArgument(f"{place} in {self._folder} is {number}, but must be from {least} to {most}.")
+        return number
 
     def _setting(self, place: str, kind: type, default: Any = _REQUIRED) -> Any:
         value: Any = self._settings

@@ -1,6 +1,8 @@
 """onnxruntime-genai raises RuntimeError throughout, so these are that as well as Ostinato's own classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, NoReturn
 
 from ostinato import _errors
@@ -16,6 +18,26 @@ class NoSuchFile(_errors.NoSuchFile, RuntimeError):
 
 class Unsupported(_errors.NotImplemented, RuntimeError):
     pass
+
+
+class Fail(_errors.Fail, RuntimeError):
+    pass
+
+
+@contextmanager
+def as_runtime_errors() -> Iterator[None]:
+    """Gives the errors of the layers below, such as a damaged file's, the same second base."""
+    try:
+        yield
+    except _errors.OstinatoError as error:
+        if isinstance(error, RuntimeError):
+            raise
+        raise _with_runtime_error(type(error))(*error.args) from error
+
+
+@cache
+def _with_runtime_error(kind: type) -> type[Exception]:
+    return type(kind.__name__, (kind, RuntimeError), {})
 
 
 def refusal(name: str, subject: str) -> Callable[..., NoReturn]:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ostinato._generation.errors import InvalidArgument, NoSuchFile, Unsupported
+from ostinato._generation.errors import InvalidArgument, NoSuchFile, Unsupported, as_runtime_errors
+from ostinato._onnx.files import Folder
 
 GENAI, TRANSFORMERS = "genai_config.json", "config.json"
+TOKENIZER, TEMPLATE = "tokenizer.json", "chat_template.jinja"
 DEFAULT_FILES = ("model.onnx", "onnx/model.onnx")
 EXPORTING = "Name the .onnx file, or export one with onnxruntime-genai's builder or with Optimum."
 SETTINGS_FILES = (
-    *(GENAI, TRANSFORMERS, "generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"),
+    *(GENAI, TRANSFORMERS, TOKENIZER, TEMPLATE),
+    *("chat_template.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json"),
 )
 
 _SEARCH = "do_sample", "no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p"
@@ -36,7 +39,20 @@ def read_folder(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
             "Optimum has written."
         )
     settings = read_json(folder / GENAI) if (folder / GENAI).is_file() else _translated(folder)
-    return folder, settings if path == folder else merged(settings, {"model": {"decoder": {"filename": str(path)}}})
+    if path != folder:
+        settings = merged(settings, {"model": {"decoder": {"filename": path.relative_to(folder).as_posix()}}})
+    return folder, settings
+
+
+@as_runtime_errors()
+def read_template(folder: Path) -> str:
+    """Any text is a template, so a link could put any file in a prompt. It must lead where the tokenizer's does."""
+    if not (file := folder / TEMPLATE).is_file():
+        return ""
+    try:
+        return str(Folder(folder, folder / TOKENIZER).open(TEMPLATE, "the chat template").data, "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{file} is not UTF-8, at byte {error.start}. Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,14 +61,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
-    if not isinstance(parsed := parse_json(text, subject), dict):
+    if not isinstance(parsed := parse_json(text, subject, _number), dict):
         raise InvalidArgument(f"{subject} must hold a JSON object.")
     return parsed
 
 
-def parse_json(text: str | bytes, subject: str) -> Any:
+def parse_json(text: str | bytes, subject: str, parse_float: Callable[[str], float] = float) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=parse_float)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"{subject} is not JSON: {error}.") from None
 
@@ -61,6 +77,11 @@ def merged(settings: Any, changes: Any) -> Any:
     if not (isinstance(settings, dict) and isinstance(changes, dict)):
         return changes
     return settings | {key: merged(settings.get(key), value) for key, value in changes.items()}
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, so a setting of 128.0 is 128."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _translated(folder: Path) -> dict[str, Any]:

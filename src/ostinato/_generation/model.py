@@ -9,7 +9,7 @@ from contextlib import suppress
 from ostinato._api.providers import open_provider
 from ostinato._generation.config import Config
 from ostinato._generation.decoder import Decoder
-from ostinato._generation.errors import refusal
+from ostinato._generation.errors import as_runtime_errors, refusal
 from ostinato._generation.programs import Programs
 
 _DEVICE_TYPES = {"cpu": "CPU", "cuda": "CUDA", "webgpu": "WebGPU"}
@@ -18,12 +18,12 @@ _DEVICE_TYPES = {"cpu": "CPU", "cuda": "CUDA", "webgpu": "WebGPU"}
 class Model:
     """Any number of generators may use it at once, from any threads."""
 
+    @as_runtime_errors()
     def __init__(self, source: Config | str | os.PathLike[str]) -> None:
         # A Config's settings are replaced and never edited, so later changes to it do not reach this copy.
         config = self._config = copy.copy(source) if isinstance(source, Config) else Config(source)
         self._architecture, self._ends, self._pad = config._architecture(), config._end_tokens(), config._pad_token()
-        threads = config._setting("model.decoder.session_options.intra_op_num_threads", int, 0)
-        self._programs = Programs(self._architecture, open_provider(config._requests(), max(threads, 0)).device)
+        self._programs = Programs(self._architecture, open_provider(config._requests(), config._threads()).device)
         # The decoder of the last generator to be dropped, whose caches and records the next one takes over.
         self._idle: list[Decoder] = []
 
@@ -40,8 +40,8 @@ class Model:
 
     def _acquire(self, rows: int) -> Decoder:
         with suppress(IndexError):
-            if (decoder := self._idle.pop()).rows == rows:
-                decoder.lane.wait()
+            (decoder := self._idle.pop()).lane.wait()
+            if decoder.rows == rows:
                 decoder.caches.clear()
                 return decoder
         return Decoder(self._programs, rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
@@ -14,6 +15,8 @@ from ostinato._generation.errors import InvalidArgument, Unsupported
 
 # With the token before it, a draft then fills a class of sizes.
 MAX_DRAFT = 15
+_MOST_ROWS = 4096
+_LARGEST = sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,9 @@ class SearchOptions(_Options):
             raise InvalidArgument(
                 f"max_length is {self.max_length}, but the model's context holds {context} tokens. Ask for fewer."
             )
-        for name in ("batch_size", "max_length", "num_beams"):
-            self._require(name, 1)
+        self._require("max_length", 1)
+        self._require("batch_size", 1, _MOST_ROWS)
+        self._require("num_beams", 1, _MOST_ROWS // self.batch_size)
         for name in ("chunk_size", "min_length", "top_k", "temperature"):
             self._require(name, 0)
         self._require("no_repeat_ngram_size", 0, context)
@@ -94,9 +98,9 @@ class SpeculativeOptions(_Options):
 
 
 def _converted(name: str, value: Any, kind: type) -> Any:
-    if (kind is bool) == isinstance(value, bool | np.bool_) and (
-        kind is bool or (isinstance(value, Real) and math.isfinite(value) and kind(value) == value)
-    ):
+    is_switch = isinstance(value, bool | np.bool_)
+    is_number = not is_switch and isinstance(value, Real) and -_LARGEST <= value <= _LARGEST
+    if is_switch if kind is bool else is_number and kind(value) == value:
         return kind(value)
     wanted = {bool: "True or False", int: "a whole number", float: "a finite number"}[kind]
     raise InvalidArgument(f"the option {name} is {value!r}, but it takes {wanted}.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ostinato._dtypes import Array
-from ostinato._generation.errors import InvalidArgument
+from ostinato._generation.errors import InvalidArgument, refusal
 
 
 class Tensor:
@@ -19,6 +19,8 @@ class Tensor:
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
+
+    data = type = refusal("A Tensor's raw data or type", "such access, but as_numpy")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)

@@ -13,8 +13,9 @@ import numpy as np
 from ostinato._dtypes import Array
 from ostinato._generation.config import Config
 from ostinato._generation.errors import InvalidArgument, NoSuchFile, Unsupported
-from ostinato._generation.folders import parse_json, read_json
+from ostinato._generation.folders import TOKENIZER, parse_json, read_json, read_template
 from ostinato._generation.model import Model
+from ostinato._generation.templates import render
 from ostinato._generation.tensor import Tensor, token_array
 
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
@@ -29,10 +30,10 @@ class Tokenizer:
         source = source._config if isinstance(source, Model) else source
         self._config = source if isinstance(source, Config) else Config(source)
         self._folder = self._config._folder
-        if not (file := self._folder / "tokenizer.json").is_file():
+        if not (file := self._folder / TOKENIZER).is_file():
             raise NoSuchFile(f"there is no {file}. Save one there, with transformers' AutoTokenizer.save_pretrained.")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
         except Exception as error:
             # The library raises no class of its own.
             raise InvalidArgument(f"{file} cannot be read: {error}") from None
@@ -63,9 +64,11 @@ class Tokenizer:
                 )
             self._options[name] = _SWITCHES[str(value).lower()]
 
-    def encode(self, text: str) -> Array:
+    def encode(self, text: str | bytes) -> Array:
+        text = text.decode(errors="surrogateescape") if isinstance(text, bytes) else text
         if found := re.search("[\ud800-\udfff]", text):
-            raise InvalidArgument(f"the text is not valid Unicode, at character {found.start()}. Give it as UTF-8.")
+            before = text[: found.start()][-20:]
+            raise InvalidArgument(f"the text is not valid Unicode after {before!r}. Give it as UTF-8.")
         return np.array(
             self._tokenizer.encode(text, add_special_tokens=self._options["add_special_tokens"]).ids, np.int32
         )
@@ -81,8 +84,7 @@ class Tokenizer:
         return Tensor(batch)
 
     def decode(self, tokens: Any) -> str:
-        known = [token for token in token_array(tokens).reshape(-1).tolist() if 0 <= token < 2**32]
-        return self._tokenizer.decode(known, self._options["skip_special_tokens"])
+        return self._tokenizer.decode(_ids(tokens), self._options["skip_special_tokens"])
 
     def decode_batch(self, tokens: Any) -> list[str]:
         return list(map(self.decode, tokens.as_numpy() if isinstance(tokens, Tensor) else tokens))
@@ -104,25 +106,25 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> str:
         """The messages and the tools are JSON."""
-        from ostinato._generation.templates import render
-
         if not (template := template_str or self._template(has_tools=bool(tools))):
             raise InvalidArgument(f"{self._folder} has no chat template. Pass one as template_str.")
-        specials = {name: value for name, value in self._settings.items() if name.endswith("_token") and value}
-        return render(
-            template,
-            **{name: value.get("content") if isinstance(value, dict) else value for name, value in specials.items()},
-            messages=parse_json(messages, "messages"),
-            tools=parse_json(tools, "tools") if tools else None,
-            add_generation_prompt=add_generation_prompt,
-        )
+        specials = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in self._settings.items()
+            if name.endswith("_token") and value
+        }
+        given = {
+            "messages": parse_json(messages, "messages"),
+            "tools": parse_json(tools, "tools") if tools else None,
+            "add_generation_prompt": bool(add_generation_prompt),
+        }
+        return render(template, specials | given)
 
     def _template(self, has_tools: bool = False) -> str:
-        if (file := self._folder / "chat_template.jinja").is_file():
-            return file.read_text("utf-8", "replace")
-        found = self._settings.get("chat_template") or read_json(self._folder / "chat_template.json").get(
-            "chat_template"
-        )
+        if template := read_template(self._folder):
+            return template
+        key = "chat_template"
+        found = self._settings.get(key) or read_json(self._folder / "chat_template.json").get(key)
         if isinstance(found, list):
             named = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
             found = (has_tools and named.get("tool_use")) or named.get("default")
@@ -139,4 +141,9 @@ class TokenizerStream:
         self._stream = DecodeStream(skip_special_tokens=tokenizer._options["skip_special_tokens"])
 
     def decode(self, token: int) -> str:
-        return self._stream.step(self._tokenizer, int(token)) or ""
+        return "".join(self._stream.step(self._tokenizer, each) or "" for each in _ids(token))
+
+
+def _ids(tokens: Any) -> list[int]:
+    """A token that the vocabulary lacks has no text. The library skips those too, but only if they fit its type."""
+    return [token for token in token_array(tokens).reshape(-1).tolist() if 0 <= token < 2**32]
