@@ -72,6 +72,36 @@ def test_logits_are_those_of_the_text_that_the_caller_has_seen(runs_ahead):
     assert made.get_output("present.0.key").shape == (1, 1, 40, 16)
 
 
+@pytest.mark.parametrize("speculation", [None, {"ngram_size": 2}])
+@pytest.mark.parametrize("style", ["grouped", "recurrent"])
+def test_the_output_has_the_logits_that_chose_the_last_token(style, speculation, runs_ahead):
+    text = greedy(style, [7, 8, 9] * 2, 20)
+    made, expected = generator(opened(style), text[:6], speculation, max_length=20), expected_logits(style, text)
+    for length in range(6, 16):
+        made.generate_next_token()
+        if length > 11:
+            close(made.get_output("logits")[0], expected[length - 1 : length])
+    made.set_logits(made.get_logits() * 2)
+    close(made.get_output("logits")[0], expected[15:16])
+    assert text[:16] + finish(made)[0].tolist() == text
+
+
+def test_a_batch_gives_the_logits_of_its_prompts():
+    prompts = [prompt_of(4, seed) for seed in (0, 1)]
+    made = generator(opened(), prompts, max_length=12, batch_size=2)
+    close(made.get_output("logits"), [expected_logits("grouped", prompt) for prompt in prompts])
+
+
+def test_a_padded_batch_gives_its_last_logits(runs_ahead):
+    prompts = [prompt_of(2), prompt_of(4)]
+    made = generator(opened(), [prompts[0] + [PAD] * 2, prompts[1]], max_length=12, batch_size=2)
+    for _ in range(3):
+        made.generate_next_token()
+    texts = [greedy("grouped", prompt, len(prompt) + 8) for prompt in prompts]
+    close(made.get_output("logits")[:, 0], [expected_logits("grouped", text)[-7] for text in texts])
+    assert finish(made).tolist() == [text[-5:] for text in texts]
+
+
 def test_the_end_token_is_reported_but_not_kept(runs_ahead):
     text = greedy("grouped", prompt_of(6), 30)
     place = max(text.index(token, 6) for token in text[6:])

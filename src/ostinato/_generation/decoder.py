@@ -49,9 +49,11 @@ class Decoder:
         self.runs_ahead = self._layout.can_rewind and place.kind != "cpu"
         self._text = self._tensor(np.int32, context, rows)
         self._noise = self._tensor(np.float32, context, rows)
-        self._logits = self._tensor(np.float32, MAX_DRAFT + 1 if rows == 1 else 1, rows, self._architecture.vocabulary)
+        self._logits = self._new_logits(MAX_DRAFT + 1 if rows == 1 else 1)
         self._settings = self._tensor(np.float32, len(SETTING_NAMES))
         self._padding, self._is_padded = self._tensor(np.int32, rows), False
+        # The length of the text that the first of `_logits` follow. It is 0 if they are not the model's own.
+        self.logits_after = 0
         self._choosers: dict[Rules, tuple[Stepper, dict[str, DeviceTensor]]] = {}
         # The numbers of tokens a step whose kernels are there for every length.
         self._loaded: set[int] = set()
@@ -77,6 +79,7 @@ class Decoder:
         self.lane.write(self._text, text.copy())
 
     def write_logits(self, logits: Array) -> None:
+        self.logits_after = 0
         self.lane.write(self._logits, logits)
 
     def feed(self, text: Array, max_length: int, draft: int) -> None:
@@ -86,20 +89,24 @@ class Decoder:
         if self.rows > 1 and not self.caches.length:
             self._set_padding(text)
         self.write_text(text)
+        self.logits_after = 0
         calls = self._calls_up_to(len(text), 1)
         self._stepper.load([*calls, *self._later_calls(draft)])
         self._run(calls, len(text))
+        self.logits_after = len(text)
         self._programs.collect_garbage_once()
 
     def step(self, length: int, count: int = 1) -> None:
         """Gives logits to the last `count` of `length` tokens, and overwrites what follows each with its choice."""
         self.caches.rewind(length - count)
         self._reserve(length)
+        self.logits_after = 0
         is_next = count == 1 and self.caches.length == length - 1
         if is_next and not self.caches.is_rescaled_between(length - 1, length) and (pair := self._prepared.get(length)):
             self._run([pair[0]], length, pair[1])
         else:
             self._run(self._calls_up_to(length, count), length, self._chooser.call(self._choice_shapes(length, count)))
+        self.logits_after = length - count + 1
 
     def choose(self, length: int) -> None:
         """From the logits that are there."""
@@ -144,12 +151,15 @@ class Decoder:
     def candidates(self) -> tuple[Array, Array]:
         return self._read(self._candidates[SCORES], 1)[0], self._read(self._candidates[CANDIDATES], 1)[0]
 
-    def all_logits(self, length: int, count: int) -> Array:
-        """Computes the last `count` of `length` tokens again, this time with the logits of each."""
-        self._require_unpadded("the logits of all positions")
-        self.caches.rewind(length - count)
-        pieces = self._pieces(length, _LOGITS_PIECE, 1)
-        logits = self._tensor(np.float32, max(map(len, pieces)), *self._logits.shape[1:])
+    def logits_of(self, positions: range) -> Array:
+        """Unless they are there, it computes those positions again, into a tensor of their own."""
+        if (count := len(positions)) == 1 and positions.stop == self.logits_after:
+            return self.logits()
+        if count > 1:
+            self._require_unpadded("the logits of all positions")
+        self.caches.rewind(positions.start)
+        pieces = self._pieces(positions.stop, _LOGITS_PIECE, 1)
+        logits = self._new_logits(max(map(len, pieces)))
         stepper, found = self._stepper_into(logits), []
         for piece in pieces:
             wanted = len(piece) if self._has_all_logits else 1
@@ -160,7 +170,9 @@ class Decoder:
     @cached_property
     def _has_all_logits(self) -> bool:
         self._reserve(2)
-        return self._stepper.call(self._shapes(0, 2, 2)).trace.shapes.get(LOGITS, (1,))[0] == 2
+        return (
+            self._stepper_into(self._new_logits(2)).call(self._shapes(0, 2, 2)).trace.shapes.get(LOGITS, (1,))[0] == 2
+        )
 
     @cached_property
     def _reordering(self) -> tuple[Stepper, DeviceTensor]:
@@ -242,6 +254,9 @@ class Decoder:
     def _require_unpadded(self, wanted: str) -> None:
         if self._is_padded:
             raise Unsupported(f"a batch of unequal prompts cannot give {wanted}. Run them one by one.")
+
+    def _new_logits(self, positions: int) -> DeviceTensor:
+        return self._tensor(np.float32, positions, self.rows, self._architecture.vocabulary)
 
     def _tensor(self, dtype: type, *shape: int) -> DeviceTensor:
         """It may be used in part along its first axis, which keeps it dense."""

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from ostinato._dtypes import Array
-from ostinato._errors import Fail
 from ostinato._generation.beams import BeamSearch
-from ostinato._generation.errors import InvalidArgument, Unsupported, refusal
+from ostinato._generation.errors import Fail, InvalidArgument, Unsupported, as_runtime_errors, refusal
 from ostinato._generation.model import Model
 from ostinato._generation.search import Search
 from ostinato._generation.single import SingleSearch
@@ -43,6 +42,7 @@ class GeneratorParams:
 class Generator:
     """A text, or a batch of them, with its cache. One thread at a time may use it."""
 
+    @as_runtime_errors()
     def __init__(self, model: Model, params: GeneratorParams) -> None:
         options = self._options = params._search
         options.check(model._architecture.context)
@@ -54,9 +54,11 @@ class Generator:
             if options.num_beams > 1
             else SingleSearch(model, decoder, options, params._speculation)
         )
-        # How many tokens the last call added, and whether another thread has asked to stop.
-        self._added, self._is_terminated = 0, False
+        # The positions of the model's last run, had it run only when a call needed logits, as onnxruntime-genai's does.
+        self._last_run = range(0)
+        self._is_terminated = False
 
+    @as_runtime_errors()
     def append_tokens(self, tokens: Any) -> None:
         """Runs the model on a prompt: [count], or [batch_size, count] with padding at either end of a row."""
         self._require_running()
@@ -74,7 +76,7 @@ class Generator:
         if (total := length + array.shape[1]) > options.max_length:
             raise InvalidArgument(f"the text would have {total} tokens, but {self._limit()}")
         self._search.append(array)
-        self._added = array.shape[1]
+        self._last_run = range(length, total)
 
     def generate_next_token(self) -> None:
         self._require_running()
@@ -82,8 +84,8 @@ class Generator:
             raise InvalidArgument(f"the text has no room for another token, since {self._limit()}")
         self._require_text()
         if not self._search.is_done:
+            self._note_run()
             self._search.advance()
-            self._added = 1
 
     def is_done(self) -> bool:
         self._require_running()
@@ -111,11 +113,12 @@ class Generator:
             raise InvalidArgument(f"a batch or a beam search cannot rewind to {length} tokens, but only to 0.")
         if length < search.length:
             search.rewind(length)
-            self._added = 1
+            self._last_run = range(length - 1, length)
 
     def get_logits(self) -> Array:
         """float32[rows, 1, vocabulary], for the token that comes next."""
         self._require_text()
+        self._note_run()
         return self._search.logits().swapaxes(0, 1)
 
     def set_logits(self, logits: Any) -> None:
@@ -129,14 +132,12 @@ class Generator:
         self._search.set_logits(array.reshape(-1))
 
     def get_output(self, name: str) -> Array:
-        """The logits of every position that the last call added, or a cache."""
+        """A cache, or the logits of the model's last run: a prompt's, or those that the last token was chosen from."""
         self._require_text()
-        search = self._search
-        last = search.logits()
         if name == self._model._architecture.logits:
-            is_one = self._added == 1
-            return (last if is_one else search.decoder.all_logits(search.length, self._added)).swapaxes(0, 1)
-        if (cache := search.decoder.caches.read(name)) is None:
+            return self._search.logits_of(self._last_run).swapaxes(0, 1)
+        self._search.logits()
+        if (cache := self._search.decoder.caches.read(name)) is None:
             raise Unsupported(f"get_output gives the logits and the caches, and {name!r} is neither.")
         return cache
 
@@ -159,6 +160,10 @@ class Generator:
     set_hidden_states = refusal("Generator.set_hidden_states", "draft models")
     snapshot_state = refusal("Generator.snapshot_state", "snapshots, though rewind_to works")
 
+    def _note_run(self) -> None:
+        if self._last_run.stop != (length := self._search.length):
+            self._last_run = range(length - 1, length)
+
     def _limit(self) -> str:
         most = self._options.max_length
         if most < self._model._architecture.context:
@@ -171,8 +176,4 @@ class Generator:
 
     def _require_running(self) -> None:
         if self._is_terminated:
-            raise _Terminated("Session in Terminated state, exiting!")
-
-
-class _Terminated(Fail, RuntimeError):
-    pass
+            raise Fail("Session in Terminated state, exiting!")

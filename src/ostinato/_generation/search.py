@@ -19,14 +19,13 @@ from ostinato._symbolic.dim import power_of_two
 class Search(ABC):
     """`text` is int32[max_length, rows], as on the device, where all the prompts of a batch end together."""
 
-    # The most tokens that a draft may have.
-    draft = 0
-
     def __init__(self, model: Model, decoder: Decoder, options: SearchOptions, candidates: int = 0) -> None:
         self.decoder, self.options, self.length, self.is_done = decoder, options, 0, False
         self.text = np.zeros((options.max_length, decoder.rows), np.int32)
         self.next_tokens = np.zeros(decoder.rows, np.int32)
         self.has_logits = False
+        # Whether steps are queued before their tokens are asked for, and the most tokens that a draft may have.
+        self._runs_ahead, self._draft = False, 0
         self.stats = Counter(rounds=0, draft_tokens_proposed=0, draft_tokens_accepted=0)
         self._ends, self._pad, self._vocabulary = frozenset(model._ends), model._pad, model._architecture.vocabulary
         # A batch's prompts as the caller gave them.
@@ -54,7 +53,7 @@ class Search(ABC):
         self._feed(end)
         self.decoder.lane.wait()
         self._prompts = tokens if len(tokens) > 1 else self._prompts
-        self.length, self.is_done, self.next_tokens = end, False, self.text[end - 1].copy()
+        self.length, self.is_done, self.has_logits, self.next_tokens = end, False, True, self.text[end - 1].copy()
 
     def rewind(self, length: int) -> None:
         self.settle()
@@ -67,19 +66,29 @@ class Search(ABC):
         self.decoder.caches.rewind(self.length)
 
     def logits(self) -> Array:
-        self.settle()
+        """Those that the next token will be chosen from."""
+        self._go_in_step()
         if not self.has_logits:
             self._feed(self.length)
+            self.has_logits = True
         return self.decoder.logits()
 
+    def logits_of(self, positions: range) -> Array:
+        self._go_in_step()
+        return self.decoder.logits_of(positions)
+
     def set_logits(self, logits: Array) -> None:
-        self.settle()
+        self._go_in_step()
         self.decoder.write_logits(logits)
         self.has_logits = True
 
+    def _go_in_step(self) -> None:
+        """A caller who touches the logits once will do so at every step, and a step that ran ahead would be wasted."""
+        self._runs_ahead, self._draft = False, 0
+        self.settle()
+
     def _feed(self, length: int) -> None:
-        self.decoder.feed(self.text[:length], self.options.max_length, self.draft)
-        self.has_logits = True
+        self.decoder.feed(self.text[:length], self.options.max_length, self._draft)
 
     def _as_given(self, prompt: int, row: Array) -> Array:
         """A row of the text, with its padding where the caller had it."""

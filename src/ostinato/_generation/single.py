@@ -31,16 +31,13 @@ class SingleSearch(Search):
         # What was last queued: a draft, or single steps, or else a choice from logits that were there.
         self._drafted: list[int] = []
         self._is_stepping = False
-        self._ngram_size, self._most_draft = speculation.ngram_size, speculation.max_draft_tokens
+        self._ngram_size = speculation.ngram_size
+        if speculation.ngram_size and not self._rules.reads_text:
+            self._draft = min(speculation.max_draft_tokens, decoder.longest_draft)
         # The length at which each row has ended.
         self._lengths: dict[int, int] = {}
         self._random = np.random.default_rng(None if options.random_seed == -1 else options.random_seed % 2**64)
         self._draw_noise()
-
-    @property
-    def draft(self) -> int:  # type: ignore[override]
-        is_wanted = self._ngram_size and not self._rules.reads_text
-        return min(self._most_draft, self.decoder.longest_draft) if is_wanted else 0
 
     def advance(self) -> None:
         if self._known <= self.length:
@@ -85,18 +82,9 @@ class SingleSearch(Search):
         self._drafted = []
         super().settle()
 
-    def logits(self) -> Array:
-        # A caller who reads them once will do so at every step, and any step that ran ahead would be wasted.
-        self._runs_ahead, self._ngram_size = False, 0
-        return super().logits()
-
-    def set_logits(self, logits: Array) -> None:
-        self._runs_ahead, self._ngram_size = False, 0
-        super().set_logits(logits)
-
     def _queue(self) -> None:
         decoder, known, room = self.decoder, self._known, self.options.max_length - self._known
-        self._began, most = perf_counter(), min(self.draft, room - 1)
+        self._began, most = perf_counter(), min(self._draft, room - 1)
         if decoder.caches.is_rescaled_between(known, known + most):
             most = 0
         self._is_stepping = False
@@ -111,7 +99,7 @@ class SingleSearch(Search):
             self._queued = end + 1
         else:
             # Which steps are drafts must not depend on timing, since they round differently.
-            count = min(self._burst, room) if self._runs_ahead and not self.draft else 1
+            count = min(self._burst, room) if self._runs_ahead and not self._draft else 1
             for length in range(known, known + count):
                 decoder.step(length)
             self._queued, self._is_stepping = known + count, True
