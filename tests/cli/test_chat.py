@@ -27,6 +27,19 @@ def test_an_answer_ends_with_its_speed(style, tmp_path):
     assert errors.endswith(" tokens a second\n")
 
 
+def test_only_control_characters_are_spelled_out(tmp_path, monkeypatch):
+    text = "a\u00a0b\u3000\U0001f469\u200d\U0001f467\t\n"
+    monkeypatch.setattr(og.TokenizerStream, "decode", lambda *_: text + "\x1b[2J\x9b\r\u202e")
+    output = printed("chat", write(tmp_path), "--prompt", "hello", *BRIEFLY)
+    assert output == (text + r"\x1b[2J\x9b\r\u202e") * 6 + "\n"
+
+
+def test_a_temperature_has_its_effect_where_the_folder_keeps_one_token(tmp_path):
+    (write(tmp_path, "masked") / "generation_config.json").write_text('{"top_k": 1}')
+    arguments = "chat", tmp_path, "--prompt", "hello", *BRIEFLY, "--temperature", 5, "--seed"
+    assert printed(*arguments, 1) == printed(*arguments, 1) != printed(*arguments, 2)
+
+
 def test_the_help_lists_the_options():
     assert "max-tokens" in printed("chat", "--help")
 

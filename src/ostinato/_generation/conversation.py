@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from ostinato._generation.errors import InvalidArgument
 from ostinato._generation.generator import Generator, GeneratorParams
 from ostinato._generation.model import Model
+from ostinato._generation.options import SearchOptions
 from ostinato._generation.tokenizer import Tokenizer
 
 # Shorter matches are wrong too often to pay for checking them.
@@ -24,11 +24,24 @@ class Conversation:
     """The last answer had `tokens`, counting the one that ended it, and took `seconds` after the first."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, system: str | None, search: Mapping[str, Any], speculates: bool
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        system: str | None,
+        temperature: float | None,
+        seed: int | None,
+        speculates: bool,
     ) -> None:
         self.context, self.tokens, self.seconds = model._architecture.context, 0, 0.0
         params = GeneratorParams(model)
-        params.set_search_options(max_length=self.context, batch_size=1, num_beams=1, num_return_sequences=1, **search)
+        params.set_search_options(max_length=self.context, batch_size=1, num_beams=1, num_return_sequences=1)
+        if temperature is not None:
+            params.set_search_options(do_sample=True, temperature=temperature)
+            # Some folders ask for greedy search in this way, under which no temperature would have any effect.
+            if params.get_search_options()["top_k"] == 1:
+                params.set_search_options(top_k=SearchOptions().top_k)
+        if seed is not None:
+            params.set_search_options(random_seed=seed)
         params.set_speculative_options(ngram_size=_NGRAM_SIZE if speculates else 0)
         self._generator, self._tokenizer = Generator(model, params), tokenizer
         self._messages = [{"role": "system", "content": system}] if system else []
@@ -59,12 +72,8 @@ class Conversation:
 
     def answer(self, max_tokens: int | None) -> Iterator[str]:
         """What has been given counts as the answer, even if the caller stops early."""
-        generator, stream, reply = (
-            self._generator,
-            self._tokenizer.create_stream(),
-            {"role": "assistant", "content": ""},
-        )
-        self._messages.append(reply)
+        generator, stream = self._generator, self._tokenizer.create_stream()
+        self._messages.append(reply := {"role": "assistant", "content": ""})
         self.tokens, ends, began = 0, set(self._tokenizer.eos_token_ids.tolist()), 0.0
         while self.tokens != max_tokens and not generator.is_done():
             generator.generate_next_token()
