@@ -25,6 +25,8 @@ _DEPTH_BLOCK_BYTES = 64 << 10
 _DEPTH_BLOCK_ROWS = 128
 # Blocking the depth makes the units of parallel work coarser, and must leave this many.
 _FEWEST_SHARES = 8
+# A shorter tile takes as long to compile as a small kernel, and must save a run at least this much.
+_LEAST_SAVED_CYCLES = 400
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,11 @@ class Blocking:
         if any(len(factors) > 2 for factors, _ in terms(rows)) or known_factor(rows) % most == 0:
             return [most]
         shortest = [most // 3, 1] if self.streams or size_hint(rows) <= TYPICAL_SIZE else []
-        return sorted({most, 2 * most // 3, *shortest}, reverse=True)
+        heights, row_cycles = [most], size_hint(self.panels.size) / (2 * self.lanes)
+        for height in sorted({2 * most // 3, *shortest}, reverse=True):
+            if (heights[-1] - height) * row_cycles >= _LEAST_SAVED_CYCLES:
+                heights.append(height)
+        return heights
 
     @cached_property
     def depth_blocks(self) -> int:
