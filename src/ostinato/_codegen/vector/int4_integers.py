@@ -26,7 +26,8 @@ from ostinato._symbolic.dim import Axis, Dim, power_of_two
 from ostinato._symbolic.index import volume
 
 INT = DType.int32
-# A quantised run begins with two floats: its scale, and what each unit of zero point adds to its product.
+# A quantised run begins with two floats: its scale, and what the middle code, or else each unit of the weights' own
+# zero point, adds to its product.
 _STEP, _OFFSET, _ELEMENTS = range(3)
 _ONES = 0x00010001
 
@@ -63,9 +64,8 @@ class IntegerArithmetic:
 
     @property
     def rounded(self) -> Buffer:
-        return Buffer(
-            self.position, INT, self._start(self.weights, volume(self.kernel.batch + self.kernel.rows), 0), False
-        )
+        rows = volume(self.kernel.batch + self.kernel.rows)
+        return Buffer(self.position, INT, self._start(self.weights, rows, 0), False)
 
     def round_left(self, code: Emitter) -> Dim:
         whole, rounded = self.weights, self.rounded
@@ -105,7 +105,7 @@ class IntegerArithmetic:
     def add_stretch(
         self, code: Emitter, weights: PackedWeights, stretch: Stretch, rows: Sequence[Dim], sums: Buffer
     ) -> None:
-        """The integer sums take all the registers, so the float ones stay in memory.
+        """The float sums stay in memory, which leaves the registers to the integer ones.
 
         A run's steps are a loop, since LLVM would reorder them, if unrolled, until they spill.
         """
@@ -125,9 +125,8 @@ class IntegerArithmetic:
                 for dot, after in zip(dots, self._step(code, starts, step, vectors(step), before)):
                     dot.set(as_expr(after, weights.lane))
             runs = [Run([], *factors) for factors in zip(*map(vectors, range(steps, length)))]
-            for place, term in zip(
-                places, self._terms(code, starts, runs, code.evaluate(*(dot.get() for dot in dots)))
-            ):
+            terms = self._terms(code, starts, runs, code.evaluate(*(dot.get() for dot in dots)))
+            for place, term in zip(places, terms):
                 code.store(Store(sums, place, read(sums, place) + term))
 
     def _start(self, weights: PackedWeights, row: Dim, number: Dim) -> Dim:
@@ -154,6 +153,5 @@ class IntegerArithmetic:
             size, offset = (read(rounded, start + place).bitcast(FLOAT) for place in (_STEP, _OFFSET))
             if self.dot is Code.NIBBLE_DOT:
                 dot = code.apply(Code.PAIR_DOT, dot, code.constant(_ONES, INT), code.constant(0, INT))
-            yield (
-                as_expr(dot, lane).astype(FLOAT) * size + (offset if zero is None else code.fixed(offset * zero))
-            ) * scale
+            offset = offset if zero is None else code.fixed(offset * zero)
+            yield (as_expr(dot, lane).astype(FLOAT) * size + offset) * scale

@@ -99,10 +99,8 @@ def many_rows(code: Emitter, arithmetic: Arithmetic, height: int) -> Dim:
         with code.loop(size) as row:
             code.store(*(Store(sums, row * width + place, scalar(0, FLOAT)) for place in weights.places))
         with code.loop(ceil_divide(whole.runs, runs)) as number:
-            start, own_runs = number * runs, code.remaining(whole.runs, number * runs, runs)
-            stretch = Stretch(
-                start, own_runs, unpacked, lambda run: weights.prefetch(code, strip, start + own_runs + run, level=2)
-            )
+            start, taken = number * runs, code.remaining(whole.runs, number * runs, runs)
+            stretch = Stretch(start, taken, unpacked, lambda run: weights.prefetch(code, strip, start + taken + run, 2))
             with code.loop(stretch.runs) as run:
                 for place, each in zip(weights.places, weights.run(code, strip, stretch.first + run)):
                     for step, vector in enumerate(arithmetic.unpacked(each)):

@@ -37,6 +37,10 @@ def bytes_moved(kernel: Kernel) -> Dim:
     """Each element that is touched, counted once."""
     accesses = {read.buffer: read.offset for read in find(kernel, Read)} | {s.buffer: s.offset for s in kernel.stores}
     counts = {buffer: _lesser(buffer.size, volume(loops([offset]))) for buffer, offset in accesses.items()}
+    if isinstance(kernel, QuantizedMatMul):
+        matrices = _lesser(kernel.matrices, volume(kernel.batch))
+        tables = filter(None, (kernel.codes, kernel.scales, kernel.zeros))
+        counts |= {table: table.size // kernel.matrices * matrices for table in tables}
     return total(counts.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
 
 

@@ -14,7 +14,7 @@ from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import clamp, equal, greater, lesser, round_even, where
 from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import Mask, position, scalar
-from ostinato._ir.tensor import Tensor, full, tabulate
+from ostinato._ir.tensor import Tensor, elementwise, full
 from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, decide, decide_same, require, require_same
 from ostinato._symbolic.dim import Dim, at_most, indicator, less_than, maximum, minimum, product
@@ -76,10 +76,7 @@ def slid(past: Tensor | None, new: Tensor, step: Step, window: int) -> Updated:
     capacity, length = _capacity(past, new), new.shape[2]
     require(at_most(window, capacity), f"a windowed cache must have the window's {window} rows, but has ", capacity)
     dropped = capacity - window + 1
-    index = step.ends.axes
-    ends = tabulate(
-        INT, step.ends.shape, lambda *_: scalar(position(step.ends[index], step.total + 1, _past_the_end()), INT)
-    )
+    ends = elementwise(INT, lambda end: scalar(position(end, step.total + 1, _past_the_end()), INT), step.ends)
     # The position of the first row, before the step and after it.
     before, after = (greater(count + (dropped - 1 - capacity), 0) / dropped * dropped for count in (step.starts, ends))
     zero, nothing = full(INT, ends.shape, 0), unwritten(past.dtype, 4)
