@@ -29,7 +29,8 @@ from tests.codegen.test_kernels import (  # noqa: F401
 )
 
 DOTS = {Code.PAIR_DOT: (np.int16, np.int16), Code.BYTE_DOT: (np.uint8, np.int8)}
-OTHER_MACHINES_DOTS = Code.NIBBLE_DOT, Code.SIGNED_DOT, Code.SQUARE_DOT
+MATRIX_UNIT = [code for code in Code if code.name.startswith("MATRIX_")]
+OTHER_MACHINES_DOTS = Code.NIBBLE_DOT, Code.SIGNED_DOT, Code.SQUARE_DOT, *MATRIX_UNIT
 STORED_TYPES = [*OPERATOR_TYPES, DType.int8, DType.uint8, DType.int16, DType.uint16, DType.float16]
 
 
