@@ -4,6 +4,7 @@ import { BUILD } from "../build.mjs";
 import { checksumOf } from "../download.mjs";
 import { OstinatoError } from "../errors.mjs";
 import { digestOf } from "../model-files.mjs";
+import { toBlob } from "./blobs.mjs";
 
 /** @import { Part, Signature } from "../format.mjs" */
 /** @import { Bytes } from "../internal.mjs" */
@@ -31,6 +32,13 @@ export async function isCacheEmpty() {
 
 function ownPrefix() {
   return `${CACHE_PREFIX}${BUILD.compiler?.fingerprint}-`;
+}
+
+/** The compiler leaves out those of its weights. @param {Index} index @param {Map<string, Bytes>} files */
+async function addChecksums(index, files) {
+  for (const file of "parts" in index ? index.parts.flatMap(({ weightFiles }) => weightFiles) : []) {
+    file.checksum ??= await checksumOf(/** @type {Bytes} */ (files.get(file.name)));
+  }
 }
 
 export class PlanCache {
@@ -65,11 +73,10 @@ export class PlanCache {
     try {
       const others = (await caches.keys()).filter((name) => name.startsWith(CACHE_PREFIX) && name !== this.#name);
       await Promise.all(others.slice(0, 1 - MOST_CACHES).map((name) => caches.delete(name)));
-      for (const file of "parts" in index ? index.parts.flatMap(({ weightFiles }) => weightFiles) : []) {
-        file.checksum ??= await checksumOf(/** @type {Bytes} */ (files.get(file.name)));
-      }
       const cache = await caches.open(this.#name);
-      for (const [name, bytes] of files) await cache.put(KEY_PREFIX + name, new Response(bytes));
+      const put = async (/** @type {[string, Bytes]} */ [name, bytes]) =>
+        cache.put(KEY_PREFIX + name, new Response(await toBlob(bytes)));
+      await Promise.all([...[...files].map(put), addChecksums(index, files)]);
       await cache.put(`${KEY_PREFIX}index.json`, Response.json(index));
     } catch {
       await caches.delete(this.#name).catch(() => {});

@@ -1,11 +1,11 @@
 // An .onnx file, which is compiled in the browser unless its Plans are in the cache.
 
 import { Declined, isNamed } from "../errors.mjs";
-import { digestOf, isExported, readModelFiles } from "../model-files.mjs";
+import { isExported, readModelFiles } from "../model-files.mjs";
 import { Mutex } from "../mutex.mjs";
 import { dimensionOverrides } from "../options.mjs";
-import { SLICE_BYTES, slicesOf } from "../pacer.mjs";
 import { exportedSource } from "../reduced.mjs";
+import { contentsOf, digestsOf, toBlob } from "./blobs.mjs";
 import { askPython, prestartPython } from "./compiler.mjs";
 import { hasCache, isCacheEmpty, PlanCache } from "./plan-cache.mjs";
 
@@ -119,6 +119,8 @@ class CompiledSource {
     const blobs = await this.#blobs;
     const contents = this.#contents ?? (await Promise.all(blobs.map(contentsOf)));
     this.#contents = null;
+    // The model is hashed while it compiles, so that storing can begin at once.
+    this.#planCache(compiled).catch(() => {});
     const external = this.#paths.map((path, place) => [path, contents[place + 1]]);
     const request = { model: contents[0], external, settings: JSON.stringify(settings) };
     return askPython(
@@ -141,28 +143,6 @@ class CompiledSource {
     this.#digests ??= Promise.all((this.#contents ?? (await this.#blobs)).map(digestsOf));
     return PlanCache.of([await this.#digests, this.#paths, this.#dimensions, targetOf(compiled)]);
   }
-}
-
-/** @param {Bytes} bytes */
-async function toBlob(bytes) {
-  const parts = [];
-  for await (const [slice] of slicesOf(bytes)) parts.push(new Blob([slice]));
-  return new Blob(parts);
-}
-
-/** @param {Blob} blob */
-async function contentsOf(blob) {
-  return new Uint8Array(await blob.arrayBuffer());
-}
-
-/** One for each slice, since a browser copies what it hashes before it returns. @param {Bytes | Blob} file */
-async function digestsOf(file) {
-  const digests = [];
-  for (let start = 0; start < (file instanceof Blob ? file.size : file.length); start += SLICE_BYTES) {
-    const slice = file.slice(start, start + SLICE_BYTES);
-    digests.push(await digestOf(slice instanceof Blob ? await contentsOf(slice) : slice));
-  }
-  return digests;
 }
 
 /** @param {CompiledModel} compiled */
