@@ -40,6 +40,17 @@ def test_a_stream_holds_back_half_a_character(tokenizer):
     assert [stream.decode(token) for token in (-1, len(WORDS), *tokenizer.encode(b"b"))] == ["", "", "b"]
 
 
+def test_a_stream_goes_on_after_a_stray_byte(tmp_path):
+    from tokenizers import Tokenizer, decoders, models
+
+    pieces = Tokenizer(models.BPE({"<0x0A>": 0, "<0xA9>": 1, "_a": 2}, [], byte_fallback=True))
+    steps = decoders.Replace("_", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    pieces.decoder = decoders.Sequence(list(steps))
+    pieces.save(str(write(tmp_path) / "tokenizer.json"))
+    stream = og.Tokenizer(tmp_path).create_stream()
+    assert [stream.decode(token) for token in (2, 0, 1, 2, 2)] == ["a", "\n", "", "\ufffd a", " a"]
+
+
 def test_templates_come_from_the_folder_or_the_caller(tokenizer, tmp_path):
     assert tokenizer.apply_chat_template(HELLO) == "<u>hé</s><a>"
     assert tokenizer.apply_chat_template(HELLO, add_generation_prompt=False) == "<u>hé</s>"

@@ -28,7 +28,7 @@ _SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 # Of a context or a vocabulary. Lengths are compared in float32, which is exact this far.
 _MOST_SIZE = 2**24
 _MOST_THREADS = 1024
-_CHOOSING_HARDWARE = refusal("Choosing hardware by its kind", "such filter, but the provider option device_id")
+_FILTER = refusal("A filter of hardware", "choice of it but the provider option device_id")
 _REQUIRED: Any = object()
 
 
@@ -77,9 +77,9 @@ class Config:
         self._providers.setdefault(_provider_named(provider), {}).update(as_text({name: value}))
 
     add_model_data = remove_model_data = refusal("Config.add_model_data", "models in memory")
-    set_decoder_provider_options_hardware_device_id = _CHOOSING_HARDWARE
-    set_decoder_provider_options_hardware_device_type = _CHOOSING_HARDWARE
-    set_decoder_provider_options_hardware_vendor_id = _CHOOSING_HARDWARE
+    set_decoder_provider_options_hardware_device_id = clear_decoder_provider_options_hardware_device_id = _FILTER
+    set_decoder_provider_options_hardware_device_type = clear_decoder_provider_options_hardware_device_type = _FILTER
+    set_decoder_provider_options_hardware_vendor_id = clear_decoder_provider_options_hardware_vendor_id = _FILTER
     from_package_ep = staticmethod(refusal("Config.from_package_ep", "model packages"))
 
     def _requests(self) -> list[Request]:

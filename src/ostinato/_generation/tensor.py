@@ -20,7 +20,7 @@ class Tensor:
     def shape(self) -> list[int]:
         return list(self._array.shape)
 
-    data = type = refusal("A Tensor's raw data or type", "such access, but as_numpy")
+    data, type = (refusal(f"Tensor.{name}", "view of a tensor but as_numpy") for name in ("data", "type"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -138,10 +139,21 @@ class TokenizerStream:
         from tokenizers.decoders import DecodeStream
 
         self._tokenizer = tokenizer._tokenizer
-        self._stream = DecodeStream(skip_special_tokens=tokenizer._options["skip_special_tokens"])
+        self._new_stream = partial(DecodeStream, skip_special_tokens=tokenizer._options["skip_special_tokens"])
+        self._stream = self._new_stream()
 
     def decode(self, token: int) -> str:
-        return "".join(self._stream.step(self._tokenizer, each) or "" for each in _ids(token))
+        return "".join(map(self._step, _ids(token)))
+
+    def _step(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception:
+            # With SentencePiece's byte tokens, one stray byte spoils its whole run, and the library raises if some of
+            # that has been given out. A new stream takes the token twice, as it would strip the first one's space.
+            self._stream = self._new_stream()
+            self._stream.step(self._tokenizer, token)
+            return "\N{REPLACEMENT CHARACTER}" + (self._stream.step(self._tokenizer, token) or "")
 
 
 def _ids(tokens: Any) -> list[int]:
