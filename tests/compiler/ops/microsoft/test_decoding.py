@@ -80,6 +80,25 @@ def test_attention_with_sinks_is_one_kernel(provider):
     assert len(attentions(model)) == 1
 
 
+def test_a_query_whose_keys_are_all_hidden_gives_its_weight_to_the_sink(provider):
+    model = build(
+        """g (float[2, L, 64] x, float[2, 1, P, 16] k, float[2, 1, P, 16] v, int32[2] last, int32 total,
+            float[2, 1, L, T] bias) => (float[2, L, 32] y) { y, all_k, all_v = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1>(x, , , k, v, last, total, , , , bias, sinks) }""",
+        sinks=np.float32([-1, 2]),
+    )
+
+    def feed(new, past):
+        """The first sequence is all padding, and the second begins with some."""
+        total, bias = past + new, np.zeros((2, 1, new, past + new), np.float32)
+        bias[0] = bias[1, ..., :3] = -np.inf
+        counts = {"last": np.int32([total - 1] * 2), "total": np.array(total, np.int32)}
+        return {"x": normal(2, new, 64), **dict(zip("kv", normal(2, 2, 1, past, 16))), "bias": bias, **counts}
+
+    agree(model, feed(20, 0), feed(1, 20), feed(1, 300), provider=provider)
+    assert len(attentions(model)) == 1
+
+
 def test_a_chunks_padding_may_pass_the_total_and_the_table_of_positions():
     model, feed = step(4, 40, [31, 5, 6], *[None] * 7, np.int32([1, 0, 3]))
     (y, *caches), (expected, *_) = session(model).run(None, feed), reference(model).run(None, feed)

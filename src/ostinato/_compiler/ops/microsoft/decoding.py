@@ -18,7 +18,7 @@ from ostinato._compiler.ops.normalization import rms_normalization
 from ostinato._compiler.ops.slicing import narrowed, split
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
-from ostinato._ir.arithmetic import exp, greater, lesser, tanh, where
+from ostinato._ir.arithmetic import equal, exp, greater, lesser, tanh, where
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.shape_values import dim_of
 from ostinato._ir.tensor import Tensor, constant, full, tabulate
@@ -201,7 +201,8 @@ def _weights(logits: Tensor, sinks: Tensor | None, smooth: bool) -> Tensor:
     sinks = sinks.reshape((sinks.size, 1, 1))
     peak = logits.max(-1)
     powers = exp(logits - peak)
-    return powers / (powers.sum(-1) + exp(sinks - peak))
+    # Where every key is hidden, the sink takes all the weight.
+    return where(equal(peak, -math.inf), 0, powers / (powers.sum(-1) + exp(sinks - peak)))
 
 
 def _bias_of_keys(bias: Tensor, shape: Shape, total: Dim, origin: Tensor | None) -> Tensor:
