@@ -50,7 +50,8 @@ class Epilogue:
             pair = Axis(volume(columns.axes) // 2, "pair")
             self._columns = code.bind_tile("pair", (pair,), columns.number, columns.block // 2, columns.dimension)
             placed = substitute(self.stores, point_at(2 * pair, columns.axes))
-            self.stores = tuple(replace(store, mask=undecided(store.mask) or ()) for store in placed)
+            masks = {store: undecided(store.mask) for store in placed}
+            self.stores = tuple(replace(store, mask=mask) for store, mask in masks.items() if mask is not None)
 
     def store(self, accumulator: Accumulator, total: Value) -> None:
         """Fused products each store a range of the columns. A tile skips the stores outside its own."""
