@@ -32,7 +32,8 @@ def as_runtime_errors() -> Iterator[None]:
     except _errors.OstinatoError as error:
         if isinstance(error, RuntimeError):
             raise
-        raise _with_runtime_error(type(error))(*error.args) from error
+        kind: type = type(error)
+        raise _with_runtime_error(kind)(*error.args) from error
 
 
 @cache

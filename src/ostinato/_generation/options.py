@@ -16,7 +16,6 @@ from ostinato._generation.errors import InvalidArgument, Unsupported
 # With the token before it, a draft then fills a class of sizes.
 MAX_DRAFT = 15
 _MOST_ROWS = 4096
-_LARGEST = sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,8 @@ class SpeculativeOptions(_Options):
 
 def _converted(name: str, value: Any, kind: type) -> Any:
     is_switch = isinstance(value, bool | np.bool_)
-    is_number = not is_switch and isinstance(value, Real) and -_LARGEST <= value <= _LARGEST
-    if is_switch if kind is bool else is_number and kind(value) == value:
+    is_number = isinstance(value, Real) and not is_switch
+    if is_switch if kind is bool else (is_number and abs(value) <= sys.float_info.max and kind(value) == value):
         return kind(value)
     wanted = {bool: "True or False", int: "a whole number", float: "a finite number"}[kind]
     raise InvalidArgument(f"the option {name} is {value!r}, but it takes {wanted}.")
