@@ -21,7 +21,7 @@ from tests.generation.models import (
     opened,
     prompt_of,
 )
-from tests.support import CPU
+from tests.support import CPU, WEBGPU
 
 
 def close(got, expected):
@@ -161,6 +161,15 @@ def test_the_next_generator_takes_over_the_records():
     del made
     finish(made := generator(opened(), prompt_of(6), max_length=40))
     assert made._search.decoder._stepper.records is records and records.captures == captures
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_webgpu_has_been_given_every_step_that_is_queued(beams, webgpu):
+    """Or the device would idle while the caller works, and a dropped generator would leak its buffers."""
+    made = generator(opened("grouped", WEBGPU), prompt_of(5), max_length=40, num_beams=beams)
+    for _ in range(4):
+        made.generate_next_token()
+        assert not made._search.decoder.lane.queue._pending
 
 
 def test_threads_may_share_a_model():

@@ -51,6 +51,7 @@ class BeamSearch(Search):
         self.decoder.write_text(self.text[: self.length])
         if not np.array_equal(parents, np.arange(len(parents))):
             self.decoder.reorder(parents)
+            self.decoder.lane.flush()
 
     def sequence(self, index: int) -> Array:
         prompt, rank = divmod(index, self.options.num_return_sequences)

@@ -59,6 +59,10 @@ class Lane:
         if _can_join(call, following):
             call.stepper.records.find(_joined(call, following)[0], 0)
 
+    def flush(self) -> None:
+        """Starts what is queued. WebGPU would keep it until the next wait, and never free it if none came."""
+        self.queue.flush()
+
     def wait(self) -> None:
         """Raises if a kernel has met a fault."""
         if self._copied and not any(arena.in_flight for arena in self._arenas):

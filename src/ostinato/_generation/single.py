@@ -47,6 +47,7 @@ class SingleSearch(Search):
             self._collect()
             if self._runs_ahead and not self._ends_before(self._known):
                 self._queue()
+                self.decoder.lane.flush()
         tokens = self.text[self.length].tolist()
         for row in self._lengths:
             tokens[row] = self._pad
