@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
+from ostinato._web.pyodide import LIBRARIES
 from ostinato._web.serving import Preview
 from tests.support import assert_close, build, mlp, normal, reference, rows, session
-from tests.web.harness import RUN_EACH, Tab, in_node, manifest
+from tests.web.harness import RUN_EACH, Tab, in_node, manifest, node
 from tests.web.models import CONTROL, CONTROL_FEEDS, DOUBLES, SUM, TEXT
 from tests.web.vite import built_with_vite
 
@@ -199,6 +200,23 @@ def test_kernels_that_are_compiled_later_reach_the_threads(tab, full, served, pr
     got = tab.run(full, script, provider="wasm", feeds=feeds, model=served(SUM), proxy=proxy)
     assert_close(got, [reference(SUM).run(None, feed) for feed in feeds])
     assert not tab.warnings
+
+
+def test_python_can_import_what_its_snapshot_lacks(full):
+    (player,) = full.glob("player-*")
+    python = "import fractions, numpy.lib.recfunctions as r; f'{fractions.Fraction(2, 4)} {r.__file__}'"
+    script = f"""import {{ readFileSync as read }} from "node:fs";
+        import {{ gunzipSync }} from "node:zlib";
+        import {{ loadPyodide }} from "./pyodide.mjs";
+        import createModule from "./pyodide.asm.mjs";
+        import {{ linkingFirst }} from "./{player.name}/full/linking.mjs";
+        const libraries = {json.dumps(LIBRARIES)}.map(([path, name]) => [path, new Uint8Array(read(name))]);
+        const _loadSnapshot = new Uint8Array(gunzipSync(read("snapshot.gzip")));
+        const createPyodideModule = linkingFirst(createModule, libraries);
+        const pyodide = await loadPyodide({{ createPyodideModule, _loadSnapshot }});
+        pyodide.FS.writeFile("/packages.zip", read("packages.zip"));
+        console.log(pyodide.runPython({json.dumps(python)}));"""
+    assert node(script, full).split() == ["1/2", "/packages.zip/numpy/lib/recfunctions.py"]
 
 
 def test_vite_can_bundle_it(browser, origin, root, full, served):

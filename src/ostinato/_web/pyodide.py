@@ -106,33 +106,37 @@ def _pack(fetched: Mapping[str, bytes]) -> _Files:
     numpy = {name: data for name, data in _unzipped(fetched["numpy.whl"]).items() if not _UNUSED_IN_NUMPY.search(name)}
     packages = {**numpy, **dict(_compiler_source()), "modules.txt": "\n".join(_MODULES).encode()}
     libraries = {file: numpy[path.removeprefix("/packages/")] for path, file in LIBRARIES}
-    bytecode = _unzipped(_in_node("precompile.mjs", {**fetched, PACKAGES: _zipped(packages)}, "bytecode.zip"))
+    (archive,) = _in_node("precompile.mjs", {**fetched, PACKAGES: _zipped(packages)}, "bytecode.zip")
+    bytecode = _unzipped(archive)
 
     def compiled(files: _Files) -> bytes:
         pairs = ((f"{name}c", bytecode[name]) if name in bytecode else (name, data) for name, data in files.items())
         return _zipped(dict(pairs))
 
-    def not_imported(files: _Files) -> bytes:
-        rest = {name: data for name, data in files.items() if name not in bytecode and not name.endswith(".so")}
-        return _zipped(rest, zipfile.ZIP_DEFLATED)
-
     report(stage, 1, 2)
     given = {**fetched, **libraries, STANDARD_LIBRARY: compiled(library), PACKAGES: compiled(packages)}
-    memory = _in_node("snapshot.mjs", {**given, "libraries.json": json.dumps(LIBRARIES).encode()}, "memory")
+    given["libraries.json"] = json.dumps(LIBRARIES).encode()
+    memory, paths = _in_node("snapshot.mjs", given, "memory", "imported.txt")
+    imported = {re.sub(r"^/packages/|^.*\.zip/|(?<=\.py)c$", "", path) for path in paths.decode().split()}
+
+    def not_imported(files: _Files) -> bytes:
+        rest = {name: data for name, data in files.items() if name not in imported and not name.endswith(".so")}
+        return _zipped(rest, zipfile.ZIP_DEFLATED)
+
     report(stage, 2, 2)
     library = {name: data for name, data in library.items() if not _UNUSED_IN_LIBRARY.match(name)}
     archives = {STANDARD_LIBRARY: not_imported(library), PACKAGES: not_imported(packages)}
     return {**archives, **libraries, SNAPSHOT: gzip.compress(memory, 6, mtime=0)}
 
 
-def _in_node(script: str, files: Mapping[str, bytes], result: str) -> bytes:
-    """Runs a script in a folder with these files, and returns one that it writes."""
+def _in_node(script: str, files: Mapping[str, bytes], *results: str) -> list[bytes]:
+    """Runs a script in a folder with these files, and returns some that it writes."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for file, data in files.items():
             (folder / file).write_bytes(data)
         _run("precompile Python", ["node", str(Path(__file__).with_name(script))], folder)
-        return (folder / result).read_bytes()
+        return [(folder / result).read_bytes() for result in results]
 
 
 def _compiler_source() -> Iterator[tuple[str, bytes]]:

@@ -16,7 +16,7 @@ const createPyodideModule = linkingFirst(
 const pyodide = await loadPyodide({ createPyodideModule, _makeSnapshot: true });
 pyodide.FS.writeFile("/packages.zip", read("packages.zip"));
 pyodide.runPython(`
-import gc, importlib, sys, zipfile
+import gc, importlib, sys, zipfile, zipimport
 
 # Shared libraries cannot be imported from an archive.
 zipfile.ZipFile("/packages.zip").extractall("/packages")
@@ -29,8 +29,11 @@ from ostinato._web.service import answer
 for name, module in sys.modules.items():
     if name.startswith(("numpy", "ostinato")) and (paths := vars(module).get("__path__")):
         paths[:] = [path.replace("/packages/", "/packages.zip/", 1) for path in paths]
-importlib.invalidate_caches()
+sys.path.remove("/packages")
+zipimport._zip_directory_cache.clear()
 gc.collect()
 gc.freeze()
 `);
+const files = `"\\n".join(getattr(module, "__file__", None) or "" for module in sys.modules.values())`;
+fs.writeFileSync("imported.txt", pyodide.runPython(files));
 fs.writeFileSync("memory", pyodide.makeMemorySnapshot());

@@ -3,7 +3,7 @@
 /** @import { Bytes } from "../internal.mjs" */
 
 // Past the functions that Pyodide adds to its table, whose number depends on the engine.
-const LIBRARY_TABLE_BASE = 1 << 15;
+const LIBRARY_TABLE_BASE = 1 << 14;
 
 /**
  * Wraps Pyodide's module factory to link NumPy's shared libraries before Python starts. They then get the same
