@@ -17,7 +17,10 @@ const NEWEST_FORMAT = 2;
 export async function openReduced(model, options) {
   const largest = Math.max(...(BUILD.models ?? []).map(({ bytes }) => bytes));
   let isOnnx = false;
-  const [main, ...external] = await readModelFiles(model, options, (chunk, offset, name) => {
+  // A model.json is too small to be a stage of its own.
+  /** @type {Options["onProgress"]} */
+  const onProgress = (progress) => isOnnx && options.onProgress?.(progress);
+  const [main, ...external] = await readModelFiles(model, { ...options, onProgress }, (chunk, offset, name) => {
     if (!offset && chunk[0] === "<".charCodeAt(0)) throw refusal(`${name} is an HTML page, not a model`);
     if (!offset) isOnnx = !isExported(chunk);
     if (isOnnx && offset + chunk.length > largest) throw refusal(`${name} is not one of this build's models`);
