@@ -112,11 +112,16 @@ def attention(
     biased = _windowed(biased, past, lengths, left_window_size, 0 if is_causal else right_window_size)
     weights = softmax(biased)
     if mask is not None or lengths is not None or left_window_size >= 0:
-        weights = where(equal(biased.max(-1), -math.inf), 0, weights)
+        weights = unless_all_hidden(weights, biased)
     length = None if lengths is None else lambda n: lengths[n].astype(DType.int32)
     y = weighted(weights, value, length).stored_as(query.dtype)
     shown = (raw, capped, biased, weights)[one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)]
     return merge_heads(y) if packed else y, key, value, shown.stored_as(query.dtype)
+
+
+def unless_all_hidden(weights: Tensor, logits: Tensor) -> Tensor:
+    """A query that sees no key gets weights of 0, where a softmax gives NaN."""
+    return where(equal(logits.max(-1), -math.inf), 0, weights)
 
 
 def _masked(logits: Tensor, mask: Tensor) -> Tensor:

@@ -80,11 +80,12 @@ def test_attention_with_sinks_is_one_kernel(provider):
     assert len(attentions(model)) == 1
 
 
-def test_a_query_whose_keys_are_all_hidden_gives_its_weight_to_the_sink(provider):
+@pytest.mark.parametrize("sinks", ["", ", sinks"])
+def test_a_query_whose_keys_are_all_hidden_gives_zeros(sinks, provider):
     model = build(
-        """g (float[2, L, 64] x, float[2, 1, P, 16] k, float[2, 1, P, 16] v, int32[2] last, int32 total,
-            float[2, 1, L, T] bias) => (float[2, L, 32] y) { y, all_k, all_v = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 1>(x, , , k, v, last, total, , , , bias, sinks) }""",
+        f"""g (float[2, L, 64] x, float[2, 1, P, 16] k, float[2, 1, P, 16] v, int32[2] last, int32 total,
+            float[2, 1, L, T] bias) => (float[2, L, 32] y) {{ y, all_k, all_v = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1>(x, , , k, v, last, total, , , , bias{sinks}) }}""",
         sinks=np.float32([-1, 2]),
     )
 
@@ -95,7 +96,10 @@ def test_a_query_whose_keys_are_all_hidden_gives_its_weight_to_the_sink(provider
         counts = {"last": np.int32([total - 1] * 2), "total": np.array(total, np.int32)}
         return {"x": normal(2, new, 64), **dict(zip("kv", normal(2, 2, 1, past, 16))), "bias": bias, **counts}
 
-    agree(model, feed(20, 0), feed(1, 20), feed(1, 300), provider=provider)
+    ours, theirs = session(model, provider), reference(model)
+    for each in feed(20, 0), feed(1, 20), feed(1, 300):
+        # onnxruntime gives zeros on some of its paths, and NaN on others.
+        assert_close(ours.run(None, each)[0], np.nan_to_num(theirs.run(None, each)[0]))
     assert len(attentions(model)) == 1
 
 

@@ -9,7 +9,14 @@ from functools import partial
 import numpy as np
 
 from ostinato._compiler.ops.activations import softmax
-from ostinato._compiler.ops.attention import merge_heads, rotary_embedding, scores, split_heads, weighted
+from ostinato._compiler.ops.attention import (
+    merge_heads,
+    rotary_embedding,
+    scores,
+    split_heads,
+    unless_all_hidden,
+    weighted,
+)
 from ostinato._compiler.ops.common import chosen, counted, divided, moved_axis, positive, require_shape, shape_of
 from ostinato._compiler.ops.gather import gather, looked_up
 from ostinato._compiler.ops.microsoft import lowers
@@ -18,7 +25,7 @@ from ostinato._compiler.ops.normalization import rms_normalization
 from ostinato._compiler.ops.slicing import narrowed, split
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
-from ostinato._ir.arithmetic import equal, exp, greater, lesser, tanh, where
+from ostinato._ir.arithmetic import exp, greater, lesser, tanh, where
 from ostinato._ir.scalar import Expr, position, scalar
 from ostinato._ir.shape_values import dim_of
 from ostinato._ir.tensor import Tensor, constant, full, tabulate
@@ -171,7 +178,9 @@ def group_query_attention(
         if bias is None
         else logits + _bias_of_keys(bias, logits.shape, total, keys.origin).stored_as(logits.dtype)
     )
-    weights = _weights(_hidden(logits, places, ends, causal, local_window_size), sinks, smooth_softmax == 1)
+    visible = _hidden(logits, places, ends, causal, local_window_size)
+    weights = _weights(visible, sinks, smooth_softmax == 1)
+    weights = weights if bias is None else unless_all_hidden(weights, visible)
     y = merge_heads(weighted(weights, of_values.decode(values.visible, value), lambda n: ends[n, 0]))
     return y, keys.present, values.present, (weights if qk_output == 2 else logits).stored_as(y.dtype)
 
@@ -201,8 +210,7 @@ def _weights(logits: Tensor, sinks: Tensor | None, smooth: bool) -> Tensor:
     sinks = sinks.reshape((sinks.size, 1, 1))
     peak = logits.max(-1)
     powers = exp(logits - peak)
-    # Where every key is hidden, the sink takes all the weight.
-    return where(equal(peak, -math.inf), 0, powers / (powers.sum(-1) + exp(sinks - peak)))
+    return powers / (powers.sum(-1) + exp(sinks - peak))
 
 
 def _bias_of_keys(bias: Tensor, shape: Shape, total: Dim, origin: Tensor | None) -> Tensor:
