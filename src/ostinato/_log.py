@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 
 # By severity, from 0 (verbose) to 4 (fatal).
 LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL

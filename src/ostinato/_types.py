@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument
-from ostinato._records import dataclass
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 managed.

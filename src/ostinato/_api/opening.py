@@ -6,10 +6,10 @@ from pathlib import Path
 from ostinato._api import environment
 from ostinato._api.options import SessionOptions, integer
 from ostinato._api.providers import PROVIDERS, Provider, Request, available
+from ostinato._dataclasses import dataclass
 from ostinato._errors import BuildFailure, Fail, InvalidArgument, Unsupported
 from ostinato._ir.instructions import instructions
 from ostinato._plan.plan import HostCall
-from ostinato._records import dataclass
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._runtime.compiled.opening import WrongHardware, open_compiled_model
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import StopFlag
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument, Unsupported
 from ostinato._log import LEVELS, Log
-from ostinato._records import dataclass
 from ostinato._storage import trust
 from ostinato._storage.initializers import Initializers
 

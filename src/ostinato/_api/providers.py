@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from ostinato._api.options import as_text
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Description, Device, Unavailable, Unusable, switch
-from ostinato._records import dataclass
 
 Request: TypeAlias = tuple[str, dict[str, str]]
 

@@ -14,6 +14,7 @@ from ostinato._api.options import SessionOptions
 from ostinato._api.providers import PROVIDERS, describe
 from ostinato._api.session import InferenceSession
 from ostinato._cli import terminal
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._errors import OstinatoError
 from ostinato._profiler import control
@@ -21,7 +22,6 @@ from ostinato._profiler.table import DEVICE_TYPES, device_properties
 from ostinato._profiler.viewer.peaks import PEAK_BANDWIDTH, PEAK_FLOPS, only_device
 from ostinato._profiler.viewer.profile import SHORTEST, Metrics, Profile, read_profile, to_hatchet
 from ostinato._profiler.viewer.summary import Frame, kernels
-from ostinato._records import dataclass
 from ostinato._storage.atomic import write_atomically
 
 _RUNS = 6

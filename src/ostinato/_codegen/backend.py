@@ -13,10 +13,10 @@ from dataclasses import field
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Buffer, Kernel, Product
 from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Program, Target, Variant
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, bounds
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import field
 
 from ostinato._codegen.backend import Backend, Hardware, backend_for
+from ostinato._dataclasses import dataclass
 from ostinato._ir.instructions import Origin
 from ostinato._plan.plan import Program, Target
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._debug.subject import Subject
 from ostinato._debug.tolerance import Tolerance
 from ostinato._dtypes import Array
 from ostinato._errors import OstinatoError
 from ostinato._ir.interpreter import GuardFailed
 from ostinato._ir.kernel_graph import KernelGraph
-from ostinato._records import dataclass
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from ostinato._compiler.fusion import fuse
 from ostinato._compiler.ops.lowering import Lowered, guards_of, lower_model
 from ostinato._compiler.pipeline import Stage, stages
 from ostinato._compiler.schedule.sorting import schedule_sorts
+from ostinato._dataclasses import dataclass
 from ostinato._errors import Fail
 from ostinato._ir.graph import Call, Graph, Provenance
 from ostinato._ir.instructions import RUN_NUMBERS, Check, instructions
@@ -20,7 +21,6 @@ from ostinato._ir.kernel_graph import KernelGraph, KernelNode
 from ostinato._lazy import cached_property
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Example, Target
-from ostinato._records import dataclass
 from ostinato._runtime import host
 from ostinato._runtime.shape_matcher import Shapes
 from ostinato._types import ContainerType

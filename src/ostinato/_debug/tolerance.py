@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import QuantizedMatMul
 from ostinato._ir.kernel_graph import KernelGraph
 from ostinato._plan.plan import BFLOAT16, FLOAT16, Target
-from ostinato._records import dataclass
 
 # A tensor whose elements are all smaller than this may be nothing but what is left of a cancellation.
 _LEAST_SCALE = 1e-3

@@ -22,10 +22,10 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import Program, Slot, Target
-from ostinato._records import dataclass
 
 Memory = TypeVar("Memory")
 Loaded = TypeVar("Loaded")

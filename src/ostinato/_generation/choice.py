@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._generation.nodes import PREFIX, Nodes, declare
 from ostinato._generation.step_model import LOGITS, TEXT, Layout
 from ostinato._onnx.model import Model
-from ostinato._records import dataclass
 
 # float32[len(SETTING_NAMES)]
 SETTINGS, SETTING_NAMES = f"{PREFIX}settings", ("temperature", "top_k", "top_p", "repetition_penalty", "min_length")

@@ -8,10 +8,10 @@ from typing import Any
 
 from ostinato._api.options import as_text
 from ostinato._api.providers import PROVIDERS, Request
+from ostinato._dataclasses import dataclass
 from ostinato._generation.errors import InvalidArgument, Unsupported, refusal
 from ostinato._generation.folders import merged, parse_object, read_folder
 from ostinato._generation.options import SearchOptions, SpeculativeOptions
-from ostinato._records import dataclass
 
 _OTHER_PARTS = {
     "model.vision": "images",

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Device
 from ostinato._generation.choice import LONGER_TEXT, Rules, choice_model, reordering_model
 from ostinato._generation.config import Architecture
@@ -20,7 +21,6 @@ from ostinato._locks import new_lock
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Example, SharedBuffer
 from ostinato._plan.signature import Signature
-from ostinato._records import dataclass
 from ostinato._runtime.compiled.compiling import require_builder
 from ostinato._runtime.compiled.opening import open_for_target
 from ostinato._runtime.runtime import Runtime

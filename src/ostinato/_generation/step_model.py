@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._generation.config import Architecture
 from ostinato._generation.errors import Unsupported
@@ -21,7 +22,6 @@ from ostinato._lazy import cached_property
 from ostinato._onnx.model import Declaration, Model, Node
 from ostinato._plan.plan import Example, SharedBuffer
 from ostinato._plan.signature import Signature
-from ostinato._records import dataclass
 from ostinato._runtime.shape_matcher import Shapes
 from ostinato._types import TensorType
 

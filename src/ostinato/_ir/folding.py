@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import field
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const, Expr, Holds, Index
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, at_most, bounds, indicator, less_than, maximum, minimum, same, terms, total
 
 _WHOLE = (DType.bool, DType.int32, DType.int64)

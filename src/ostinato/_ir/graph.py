@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, replace
 from typing import Any
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.instructions import Origin, Raise
 from ostinato._ir.tensor import Tensor, Value
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition, SymbolSource, current
 from ostinato._symbolic.dim import Dim, Shape, Symbol
 from ostinato._symbolic.index import symbols

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Generic, Literal, TypeVar
 
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 from ostinato._symbolic.dim import Dim, Shape, Symbol, evaluate
 
 T = TypeVar("T")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ostinato import _errors
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._errors import Fail, InvalidArgument
 from ostinato._ir import oracle
@@ -27,7 +28,6 @@ from ostinato._ir.kernel_graph import (
 )
 from ostinato._ir.scalar import Checked
 from ostinato._ir.schedule import Limits
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Shape, Symbol, evaluate, product
 from ostinato._symbolic.index import axes_of, loops, ravel
 from ostinato._symbolic.term import find

@@ -13,12 +13,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, Origin, Raise, instructions
 from ostinato._ir.kernel import Buffer, Kernel
 from ostinato._ir.schedule import Limits, Schedule
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape
 
 # Why a buffer is visible from outside: the caller owns it, writes it, reads it, or inspects it in a profile.

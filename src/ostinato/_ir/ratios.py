@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.folding import compared, truncated_quotient
 from ostinato._ir.operators import COMPARISONS, Op
 from ostinato._ir.scalar import Apply, Const, Expr
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import assume, current
 from ostinato._symbolic.dim import Dim, always, ceil_divide, maximum, minimum, never
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import field
 from functools import partial, reduce
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Buffer, Kernel, in_symbols
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Extremum, product
 
 # Pairs of a size and its upper bound.

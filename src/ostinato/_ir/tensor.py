@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import Arithmetic
@@ -33,7 +34,6 @@ from ostinato._ir.scalar import (
     within,
 )
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import broadcast_size, clash, decide_same, may_differ, require
 from ostinato._symbolic.dim import Dim, Shape, maximum, minimum, product, same, terms
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph
 from ostinato._onnx.limits import MAX_CALL_DEPTH, check_nesting, check_node_count
 from ostinato._onnx.model import Attribute, Declaration, Graph, Node
 from ostinato._onnx.subgraphs import map_subgraphs, subgraphs
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

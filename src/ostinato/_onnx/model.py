@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
-from ostinato._records import dataclass
 from ostinato._types import ValueType
 
 

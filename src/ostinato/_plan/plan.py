@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Literal, TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, Origin, Raise, instructions
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape
 
 # A slot of the arena by its number, or an array of the weight store by its key.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ostinato._dataclasses import dataclass
 from ostinato._onnx.model import Declaration
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._plan.codec import TEXT, Codec, Json, Malformed, list_of, map_of
 from ostinato._plan.plan import Program
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Atom, Dim, Extremum, Polynomial, Quotient, Symbol, Symbolic
 from ostinato._symbolic.term import postorder
 

@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
 from ostinato._ir.instructions import Origin
 from ostinato._plan.plan import Plan
-from ostinato._records import dataclass
 from ostinato._runtime.sizing import Sized
 
 Path: TypeAlias = tuple[str, ...]

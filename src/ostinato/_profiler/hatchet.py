@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._profiler.entries import Path
 from ostinato._profiler.phase import Measure, Phase, Times
 from ostinato._profiler.table import costs_of, details, device_metrics, device_properties, kernel_paths, node_path
-from ostinato._records import dataclass
 
 
 @dataclass

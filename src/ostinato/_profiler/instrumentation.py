@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Launch, Work
 from ostinato._plan.plan import DeviceOperand, Location, Plan, Slot
 from ostinato._profiler.entries import Reduction, StampLog
-from ostinato._records import dataclass
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.binder import bind
 from ostinato._runtime.bound import BoundSegment, ControlBlock

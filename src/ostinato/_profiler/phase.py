@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Description
 from ostinato._dtypes import Array
 from ostinato._ir.instructions import Origin
@@ -17,7 +18,6 @@ from ostinato._lazy import cached_property
 from ostinato._plan.plan import Plan
 from ostinato._profiler.entries import Entry, Launched, Path, Reading, Reduction, RunEntry, ScopeEntry, intervals
 from ostinato._profiler.table import CAPTURED, costs_of
-from ostinato._records import dataclass
 from ostinato._runtime.sizing import Binding, Sized
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 
+from ostinato._dataclasses import dataclass
 from ostinato._onnx.model import Declaration, Model
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape, Symbol, evaluate, same
 from ostinato._symbolic.index import symbols
 from ostinato._types import TensorType

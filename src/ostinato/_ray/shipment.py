@@ -17,10 +17,10 @@ from ostinato._api.opening import REFUSALS
 from ostinato._api.options import SessionOptions
 from ostinato._api.providers import PROVIDERS, Request, default_device, default_devices, requests_from
 from ostinato._api.session import InferenceSession
+from ostinato._dataclasses import dataclass
 from ostinato._errors import Fail, InvalidArgument
 from ostinato._onnx.files import naming
 from ostinato._ray.rows import Independence, independence_of, takes_batches
-from ostinato._records import dataclass
 from ostinato._storage import trust
 from ostinato._storage.cache import Cache
 from ostinato._storage.engine import engine_file, kept_model

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Device, Queue, Work
 from ostinato._dtypes import Array
 from ostinato._plan.plan import Location, Segment, Slot
-from ostinato._records import dataclass
 from ostinato._runtime.aliasing import Aliases
 from ostinato._symbolic.dim import MAX_SIZE
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import field
 from weakref import WeakSet
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import EPFail
 from ostinato._locks import new_lock
-from ostinato._records import dataclass
 
 _lock = new_lock()
 

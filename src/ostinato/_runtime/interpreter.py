@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._ir.instructions import RUN_NUMBERS, Assign, Branch, Check, Loop, Raise, instructions
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Block, DeviceOperand, HostCall, Instruction, Plan, Readback, Segment, steps
-from ostinato._records import dataclass
 from ostinato._runtime.borrowing import Borrowable
 from ostinato._runtime.formula import Formula, Values, formula, shapes_formula
 from ostinato._runtime.loops import MOST_ITERATIONS, CountedLoop, Iterations

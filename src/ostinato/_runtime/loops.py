@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ostinato._dataclasses import dataclass
 from ostinato._ir.instructions import Assign, Loop
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Instruction, Segment
-from ostinato._records import dataclass
 from ostinato._runtime.shape_matcher import Symbols
 from ostinato._runtime.sizing import Sized, Stage
 from ostinato._symbolic.dim import Dim, Symbol

@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program, Segment, Step
-from ostinato._records import dataclass
 from ostinato._runtime.formula import Formula, Values, formula
 from ostinato._runtime.memo import Memo
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Range, Symbol, bounds_within

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Device, Queue
 from ostinato._dtypes import Array
 from ostinato._errors import out_of_memory
 from ostinato._lazy import cached_property
 from ostinato._locks import new_lock
 from ostinato._plan.plan import Slot
-from ostinato._records import dataclass
 
 
 class PendingWork(Protocol):

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import TABLE_ALIGNMENT
 from ostinato._plan.plan import Slot
-from ostinato._records import dataclass
 from ostinato._runtime.arena import Arena
 from ostinato._runtime.binder import bind
 from ostinato._runtime.bound import BoundSegment

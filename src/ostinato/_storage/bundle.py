@@ -10,10 +10,10 @@ from functools import cache
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._plan.plan import DeviceOperand, Plan, Program, Step, steps
 from ostinato._plan.schema import decode_plan, encode_plan
-from ostinato._records import dataclass
 from ostinato._storage.container import Blobs, malformed_as_invalid, to_json
 from ostinato._symbolic.term import Term
 

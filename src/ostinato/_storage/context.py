@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NoReturn
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph, InvalidProtobuf
 from ostinato._onnx.model import Graph
 from ostinato._onnx.wire import Message
-from ostinato._records import dataclass
 
 OPERATOR, DOMAIN = "EPContext", "com.microsoft"
 SOURCE = "OstinatoExecutionProvider"

@@ -6,13 +6,13 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph, NoSuchFile
 from ostinato._onnx.files import OpenFile, naming
 from ostinato._onnx.model import Model
 from ostinato._plan.plan import Target
 from ostinato._plan.schema import decode_targets
 from ostinato._plan.signature import Signature
-from ostinato._records import dataclass
 from ostinato._storage.bundle import Bundle, programs, weight_keys, within
 from ostinato._storage.container import (
     Blobs,

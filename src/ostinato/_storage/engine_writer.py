@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import Fail
 from ostinato._plan.plan import Target
 from ostinato._plan.schema import FORMAT_VERSION
 from ostinato._plan.signature import Signature
-from ostinato._records import dataclass
 from ostinato._storage.atomic import write_atomically, write_with_companion
 from ostinato._storage.container import stated_checksum, to_json
 from ostinato._storage.context import COMPATIBILITY, SOURCE, partition_name

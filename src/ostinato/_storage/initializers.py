@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._errors import InvalidArgument
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True, eq=False)

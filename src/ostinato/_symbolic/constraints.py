@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 from ostinato._symbolic.clashes import origins_of
 from ostinato._symbolic.dim import (
     MAX_SIZE,

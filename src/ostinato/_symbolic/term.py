@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from functools import cache
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 
 T = TypeVar("T")
 Leaf = TypeVar("Leaf", bound="Term")

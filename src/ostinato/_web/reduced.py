@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ostinato._api.model_compiler import examples_needed
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument, Unsupported
 from ostinato._onnx.model import Model
 from ostinato._onnx.subgraphs import subgraphs
 from ostinato._plan.plan import Example, Plan, Target, steps
 from ostinato._plan.schema import FORMAT_VERSION
-from ostinato._records import dataclass
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._runtime.compiled.opening import open_for_target
 from ostinato._storage.bundle import weight_keys

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from ostinato._compiler.ops.lowering import lower_model
+from ostinato._dataclasses import dataclass
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.graph import Call, Graph
 from ostinato._onnx.model import Model
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition
 from ostinato._symbolic.dim import Symbol, evaluate
 from ostinato._symbolic.index import symbols

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ostinato._codegen.vector.loops import Machine
+from ostinato._dataclasses import dataclass
 from ostinato._plan.plan import BFLOAT16, Target
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from ostinato._codegen.triton.softmax import (
     valued,
 )
 from ostinato._codegen.triton.source import TileAxis, Value
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Attention, Axes, Read, free_axes
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const, Expr, masked
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, ceil_divide, minimum, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find, terms_in

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ostinato._dataclasses import dataclass
 from ostinato._plan.plan import TUNED, Target
-from ostinato._records import dataclass
 
 # By compute capability, for its most common card. The number only steers the choice of tiles.
 _MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from ostinato._codegen.triton.chip import Chip
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 
 
 @dataclass(frozen=True)

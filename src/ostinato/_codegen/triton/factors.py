@@ -14,10 +14,10 @@ from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Writer
 from ostinato._codegen.triton.products import converted, operand
 from ostinato._codegen.triton.source import TileAxis, Value
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue
 from ostinato._parallel import copy
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.memo import memoized

@@ -12,9 +12,9 @@ from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import operand
 from ostinato._codegen.triton.softmax import Piece, block_of, locate, logits, prefetch_keys, start, store_result, valued
 from ostinato._codegen.triton.source import Value
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Attention
 from ostinato._ir.scalar import holds
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, ceil_divide, power_of_two
 from ostinato._symbolic.index import volume
 

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.expressions import Expressions
 from ostinato._codegen.triton.operators import pointer_name
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer, Cell, Contraction, Kernel, Size, WithPrologue
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply
 from ostinato._plan.plan import Program, Variant
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, bounds, product
 from ostinato._symbolic.term import find, walk
 

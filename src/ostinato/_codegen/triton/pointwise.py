@@ -11,10 +11,10 @@ from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.indices import divides
+from ostinato._dataclasses import dataclass
 from ostinato._heuristics import typical
 from ostinato._ir.kernel import Axes, Pointwise, Read, Reduction, Serial, free_axes, in_symbols
 from ostinato._ir.scalar import Computed, Expr
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, bounds, ceil_divide, known_factor, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.memo import memoized

@@ -10,9 +10,9 @@ from ostinato._codegen.backend import Bucket
 from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.operators import combiner, operation
 from ostinato._codegen.triton.source import TileAxis, Value, shape_of
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Reduction, Rowwise, Scan
 from ostinato._ir.scalar import Accumulator
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import bounds, ceil_divide, power_of_two
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find

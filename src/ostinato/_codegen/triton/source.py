@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 from ostinato._symbolic.dim import Axis
 
 

@@ -34,6 +34,7 @@ from ostinato._codegen.vector.points import Points
 from ostinato._codegen.vector.widening import slow_operand, with_wide
 from ostinato._codegen.vector.winograd import Winograd
 from ostinato._codegen.vector.winograd_transforms import lower_inputs, lower_outputs
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir import elementary
@@ -54,7 +55,6 @@ from ostinato._ir.kernel import (
 from ostinato._ir.operators import Op
 from ostinato._ir.schedule import Launch, Packings
 from ostinato._plan.plan import Program, Variant
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find

@@ -8,11 +8,11 @@ from ostinato._codegen.vector.costs import size_hint
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.panels import Panels
 from ostinato._codegen.vector.tile import tallest
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.kernel import Axes
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, terms
 from ostinato._symbolic.index import volume
 

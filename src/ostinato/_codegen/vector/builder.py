@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ostinato._codegen.vector.loops import ADDRESS, NOTHING, Block, Code, If, Instruction, Loop, Machine, Type
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.operators import COMPARISONS, Op
-from ostinato._records import dataclass
 
 _MAY_FAULT = frozenset({Code.LOAD, Code.LOAD_PAIRS, Code.GATHER, Code.STORE})
 

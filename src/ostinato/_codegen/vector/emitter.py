@@ -16,11 +16,11 @@ from ostinato._codegen.vector.loops import (
     Type,
     Variable,
 )
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer, Read
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Checked, Const, Expr, Holds, Index
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim
 from ostinato._symbolic.term import postorder
 

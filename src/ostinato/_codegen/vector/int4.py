@@ -15,11 +15,11 @@ from ostinato._codegen.vector.loops import Code, Machine
 from ostinato._codegen.vector.nests import merged, shared, sweep
 from ostinato._codegen.vector.panels import stored, stored_type
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Buffer, QuantizedMatMul
 from ostinato._ir.scalar import Accumulator, Expr
 from ostinato._ir.schedule import Packings
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, ceil_divide, evaluate
 from ostinato._symbolic.index import extents, point_at, ravel, volume
 from ostinato._symbolic.term import substitute

@@ -12,10 +12,10 @@ from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import sweep
 from ostinato._codegen.vector.rowwise import reduce_row
 from ostinato._codegen.vector.tile import accumulate, tallest
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Buffer, QuantizedMatMul, Reduction, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, scalar
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim
 from ostinato._symbolic.term import substitute
 

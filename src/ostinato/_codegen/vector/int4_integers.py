@@ -16,12 +16,12 @@ from ostinato._codegen.vector.int4 import FLOAT, VECTORS, PackedWeights, Run
 from ostinato._codegen.vector.int4_tiles import Stretch, Totals
 from ostinato._codegen.vector.loops import Code, Instruction, Machine
 from ostinato._codegen.vector.rowwise import reduce_row
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import round_even, where
 from ostinato._ir.kernel import Buffer, QuantizedMatMul, Reduction, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, power_of_two
 from ostinato._symbolic.index import volume
 

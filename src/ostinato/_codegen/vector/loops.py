@@ -10,9 +10,9 @@ from dataclasses import field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

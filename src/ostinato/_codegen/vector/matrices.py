@@ -22,11 +22,11 @@ from ostinato._codegen.vector.matrix_rows import HALF, LINE, SIDE, MatrixRows
 from ostinato._codegen.vector.nests import shared
 from ostinato._codegen.vector.panels import Panels, is_packed_ahead, stored
 from ostinato._codegen.vector.tile import Prefetch
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Buffer, Contraction
 from ostinato._ir.operators import Op, round_bfloat16
 from ostinato._ir.scalar import scalar
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, at_most, ceil_divide, evaluate, less_than, maximum, never
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.term import substitute

@@ -11,10 +11,10 @@ from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.emitter import Emitter
 from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import merged, nest, shared, sweep
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer, Contraction, Read, Store
 from ostinato._ir.scalar import scalar
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, ceil_divide, evaluate, less_than
 from ostinato._symbolic.index import extents, loops, point_at, ravel, stride, volume
 from ostinato._symbolic.term import substitute

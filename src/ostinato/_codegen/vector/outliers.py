@@ -19,12 +19,12 @@ from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
 from ostinato._codegen.vector.rowwise import lower_row
 from ostinato._codegen.vector.tile import Tile
 from ostinato._codegen.vector.winograd import Winograd
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.arithmetic import greater, lesser, where
 from ostinato._ir.kernel import Axes, Buffer, Reduction, Store
 from ostinato._ir.operators import Op, widen
 from ostinato._ir.scalar import Accumulator, Expr, holds
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Extremum, less_than
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.term import substitute

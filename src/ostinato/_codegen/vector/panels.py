@@ -9,10 +9,10 @@ import numpy as np
 from ostinato._codegen.vector.dots import bundle_of, spare_registers
 from ostinato._codegen.vector.loops import Machine
 from ostinato._codegen.vector.nests import merged
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, less_than, power_of_two, product
 from ostinato._symbolic.index import extents, point_at, ravel, volume
 from ostinato._symbolic.term import substitute

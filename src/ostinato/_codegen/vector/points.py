@@ -10,10 +10,10 @@ from ostinato._codegen.vector.nests import merged
 from ostinato._codegen.vector.reductions import is_window, with_own_axes
 from ostinato._codegen.vector.shuffles import is_short
 from ostinato._codegen.vector.transposition import transposable_reads
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Axes, Read, Reduction, Store
 from ostinato._ir.scalar import Computed
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import (
     Axis,
     Dim,

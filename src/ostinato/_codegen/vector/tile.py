@@ -17,11 +17,11 @@ from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
 from ostinato._codegen.vector.indices import Counter
 from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import Vector, merged, nest, sweep
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Buffer, Read, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, masked, scalar
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Extremum, always, at_most, bounds, known_factor, less_than
 from ostinato._symbolic.index import extents, loops, point_at, ravel, stride, volume
 from ostinato._symbolic.term import substitute

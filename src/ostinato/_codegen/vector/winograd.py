@@ -19,11 +19,11 @@ from ostinato._codegen.vector.costs import size_hint
 from ostinato._codegen.vector.minimal_filtering import F2_3, F4_3, F4_4, F4_5, Scheme
 from ostinato._codegen.vector.panels import is_packed_ahead
 from ostinato._codegen.vector.sliding import as_sliding
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Read, Store
 from ostinato._ir.operators import widen
 from ostinato._ir.scalar import Accumulator, Expr, masked
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, ceil_divide, evaluate, less_than, product
 from ostinato._symbolic.index import axes_of, extents, loops, ravel, volume
 from ostinato._symbolic.term import substitute

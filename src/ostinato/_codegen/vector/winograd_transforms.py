@@ -16,10 +16,10 @@ from ostinato._codegen.vector.minimal_filtering import Transform
 from ostinato._codegen.vector.nests import shared, sweep
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
 from ostinato._codegen.vector.winograd import Winograd, offset_in
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Store
 from ostinato._ir.scalar import Accumulator, Expr
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, ceil_divide
 from ostinato._symbolic.index import extents, volume
 from ostinato._symbolic.term import substitute

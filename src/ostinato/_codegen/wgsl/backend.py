@@ -15,6 +15,7 @@ from ostinato._codegen.wgsl.gathers import gathered
 from ostinato._codegen.wgsl.pointwise import fixpoint, pointwise
 from ostinato._codegen.wgsl.shader import ShaderBody, bindings_allowed, fitted, least_pieces
 from ostinato._codegen.wgsl.tiling import cores_of
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Attention, Buffer, Fixpoint, Kernel, Pointwise, Product, Rowwise, Scan, Serial
@@ -22,7 +23,6 @@ from ostinato._ir.scalar import Expr
 from ostinato._ir.schedule import Launch
 from ostinato._plan.plan import Target, Variant
 from ostinato._plan.webgpu import PIECE_BYTES, SOFTWARE
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE
 from ostinato._symbolic.term import walk
 

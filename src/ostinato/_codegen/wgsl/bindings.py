@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 
 from ostinato._codegen.wgsl.operators import TYPES
 from ostinato._codegen.wgsl.vectorization import LANES
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer
 from ostinato._plan.webgpu import PIECE_BYTES, binding_name
-from ostinato._records import dataclass
 
 # The pieces of each buffer that a shader binds.
 Pieces = Mapping[Buffer, range]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ostinato._codegen.wgsl.printer import Printer
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 
 # The smallest subgroup that WebGPU allows.
 _FEWEST_LANES = 4

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ostinato._dataclasses import dataclass
 from ostinato._ir.kernel import Buffer, Kernel, Pointwise, Read, Store
 from ostinato._plan.webgpu import PIECE_BYTES
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import bounds, less_than
 from ostinato._symbolic.index import extents, loops, ravel, volume
 from ostinato._symbolic.term import find, substitute

@@ -11,10 +11,10 @@ import numpy as np
 from ostinato._codegen.wgsl.operators import TYPES
 from ostinato._codegen.wgsl.printer import Printer
 from ostinato._codegen.wgsl.vectorization import LANES, constant_part, is_multiple_of_4, local
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Axes, Buffer, Contraction, QuantizedMatMul, Read
 from ostinato._ir.scalar import Expr, masked
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Symbol, bounds, ceil_divide, less_than, minimum, product, terms, total
 from ostinato._symbolic.index import loops, point_at, ravel, volume
 from ostinato._symbolic.term import substitute

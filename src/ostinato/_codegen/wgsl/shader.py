@@ -10,11 +10,11 @@ from ostinato._codegen.wgsl import library
 from ostinato._codegen.wgsl.bindings import Pieces, bind
 from ostinato._codegen.wgsl.printer import Printer
 from ostinato._codegen.wgsl.vectorization import local
+from ostinato._dataclasses import dataclass
 from ostinato._errors import Unsupported
 from ostinato._ir.kernel import Buffer
 from ostinato._plan.plan import Program, Target, Variant
 from ostinato._plan.webgpu import DEFAULT_BINDINGS, ENABLE_SUBGROUPS, MANY_BINDINGS, PIECE_BYTES, SOFTWARE
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Dim, bounds, ceil_divide, minimum
 
 # A dimension of a grid holds at most 65,535 workgroups, so they are counted in rows of this many.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ostinato._codegen.wgsl.printer import Printer
 from ostinato._codegen.wgsl.shader import entry_point
 from ostinato._codegen.wgsl.tiling import WORKGROUP_VECTORS, Tiling
-from ostinato._records import dataclass
+from ostinato._dataclasses import dataclass
 from ostinato._symbolic.dim import Dim, bounds, ceil_divide, less_than, minimum, product
 from ostinato._symbolic.index import unravel
 

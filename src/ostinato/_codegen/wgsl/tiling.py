@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._plan.webgpu import SOFTWARE
-from ostinato._records import dataclass
 from ostinato._symbolic.memo import memoized
 
 # A workgroup has 16 KiB of memory, in vectors.

@@ -13,6 +13,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._ir.folding import DimFolder
 from ostinato._ir.graph import Branch, Call, ContainerValue, Graph, HostCall, Loop, Result
 from ostinato._ir.instructions import RUN_NUMBERS
@@ -29,7 +30,6 @@ from ostinato._ir.primitives import (
 )
 from ostinato._ir.scalar import Checked, Computed, Expr
 from ostinato._ir.tensor import Literal, Load, Map, Reduce, Tensor, Value
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, Symbol, always, exact_quotient, less_than
 from ostinato._symbolic.index import at, axes_of, symbols
 from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in

@@ -12,6 +12,7 @@ from dataclasses import field
 from typing import NamedTuple
 
 from ostinato._compiler.context import Context
+from ostinato._dataclasses import dataclass
 from ostinato._heuristics import FREE_OPERATIONS, LAUNCH_COST, MAX_KERNEL_DEPTH, STORE_COST, operation_count, typical
 from ostinato._ir.graph import Graph
 from ostinato._ir.kernel import Axes
@@ -19,7 +20,6 @@ from ostinato._ir.loops import invert
 from ostinato._ir.primitives import Attention, Convolution, GroupedMatMul, MatMul, QuantizedMatMul, Scatter
 from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.index import MAX_NESTING, at, extents, loops, nesting, volume
 from ostinato._symbolic.term import find, walk

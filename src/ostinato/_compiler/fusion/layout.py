@@ -9,6 +9,7 @@ import numpy as np
 
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.ops.convolution import is_planar
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._heuristics import typical, typical_stride
 from ostinato._ir.graph import is_host_value
@@ -17,7 +18,6 @@ from ostinato._ir.kernel_graph import BufferTable, View
 from ostinato._ir.primitives import Convolution
 from ostinato._ir.scalar import Expr, Mask
 from ostinato._ir.tensor import Tensor, Value
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, product
 from ostinato._symbolic.index import at, axes_of, loops, ravel, stride
 from ostinato._symbolic.term import find

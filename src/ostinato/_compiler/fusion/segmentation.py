@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from ostinato._compiler.fusion.layout import Place
 from ostinato._compiler.fusion.tasks import CallTask, KernelTask, Task
+from ostinato._dataclasses import dataclass
 from ostinato._ir.graph import Graph
 from ostinato._ir.tensor import Value
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition
 from ostinato._symbolic.index import symbols
 

@@ -23,6 +23,7 @@ from ostinato._compiler.fusion.layout import (
     order_like,
     row_major,
 )
+from ostinato._dataclasses import dataclass
 from ostinato._heuristics import MAX_FOLDING_GROWTH, typical
 from ostinato._ir import oracle
 from ostinato._ir.graph import Branch, Call, Graph, HostCall, Provenance
@@ -31,7 +32,6 @@ from ostinato._ir.kernel_graph import View, memory_type
 from ostinato._ir.primitives import Concatenation, Fixpoint, Recurrence, Scan, Scatter
 from ostinato._ir.scalar import Accumulator, Computed, Const, Expr, masked
 from ostinato._ir.tensor import Constant, Literal, Load, Map, Reduce, Tensor, Value
-from ostinato._records import dataclass
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, loops, nesting, ravel, symbols, volume
 from ostinato._symbolic.term import Term, find, transform
 

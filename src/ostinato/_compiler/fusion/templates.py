@@ -18,6 +18,7 @@ from ostinato._compiler.fusion.layout import (
     row_major,
     takes_planes,
 )
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._heuristics import FEW_CHANNELS, LONG_IMAGE_ROW, SHORT_REDUCTION, SHORT_WINDOW, typical
 from ostinato._ir import kernel as kernels
@@ -51,7 +52,6 @@ from ostinato._ir.primitives import (
 )
 from ostinato._ir.scalar import Accumulator, Expr, inside_of, masked, position, undecided
 from ostinato._ir.tensor import Load, Reduce, Tensor
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, evaluate
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, extents, loops, nesting, ravel, volume
 from ostinato._symbolic.term import find, substitute

@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 from ostinato._compiler.ops.common import common_type
 from ostinato._compiler.ops.einsum_path import Label, contraction_path
 from ostinato._compiler.ops.registry import lowers
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph
 from ostinato._ir.primitives import matmul
 from ostinato._ir.tensor import Tensor, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import broadcast_size
 from ostinato._symbolic.dim import Dim, product
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ostinato._compiler.ops.common import chosen
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import equal, lesser, not_equal, round_even, where
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Tensor, elementwise
-from ostinato._records import dataclass
 
 # Of a float32.
 _MAGNITUDE, _INFINITY, _NAN, _FRACTION_BITS, _BIAS = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 23, 127

@@ -9,13 +9,13 @@ import numpy as np
 
 from ostinato._compiler.ops.common import as_shape, divided, element_type, one_of, require_kind, require_shape
 from ostinato._compiler.ops.registry import lowers
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._errors import Unsupported
 from ostinato._ir.arithmetic import where
 from ostinato._ir.elementary import from_float16_bits
 from ostinato._ir.scalar import Expr, position, within
 from ostinato._ir.tensor import Tensor, constant, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, less_than
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -7,13 +7,13 @@ from dataclasses import field
 from typing import NoReturn
 
 from ostinato._compiler.ops.scope import Scope, parameter
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.graph import Loop, SymbolicType, type_of
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Apply, Const
 from ostinato._ir.tensor import Map, Tensor, Value, full
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Condition, Unreachable, collecting, current, require
 from ostinato._symbolic.dim import (
     MAX_SIZE,

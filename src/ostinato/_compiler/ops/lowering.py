@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ostinato._compiler.ops.registry import NEWEST_OPSETS
 from ostinato._compiler.ops.scope import Scope, check_known, parameter
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph
 from ostinato._heuristics import LIKELY_REQUESTS
 from ostinato._ir.graph import Call, Graph, SymbolicType, is_host_value
@@ -16,7 +17,6 @@ from ostinato._ir.tensor import Tensor, Value
 from ostinato._onnx.model import Declaration, Model
 from ostinato._onnx.model import Graph as ModelGraph
 from ostinato._plan.plan import Example
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import (
     Condition,
     Constraints,

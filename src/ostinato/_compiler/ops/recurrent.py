@@ -12,12 +12,12 @@ from ostinato._compiler.ops.loops import Iteration, repeat
 from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.scope import Scope
 from ostinato._compiler.ops.slicing import narrowed
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import clamp, tanh, where
 from ostinato._ir.primitives import matmul
 from ostinato._ir.scalar import Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, require_same
 from ostinato._symbolic.dim import Dim, Symbol
 

@@ -17,9 +17,9 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.memo import memoized
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -23,6 +23,7 @@ from ostinato._compiler.ops.common import (
 )
 from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.sampling import cubic_weight, linear_weight
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._heuristics import typical
@@ -31,7 +32,6 @@ from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, position, scalar, within
 from ostinato._ir.shape_values import dim_of, dims_of, floats_of
 from ostinato._ir.tensor import Tensor, elementwise, reduce_over, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import assume, assume_same, decide, require, specialize
 from ostinato._symbolic.dim import (
     MAX_SIZE,

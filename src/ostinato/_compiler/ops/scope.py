@@ -9,13 +9,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ostinato._compiler.ops.registry import LOWERINGS, Lowering, find_lowering
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidGraph, Unsupported
 from ostinato._ir.graph import ContainerValue, Graph, Provenance, SymbolicType, is_host_value, type_of
 from ostinato._ir.instructions import RUN_NUMBERS, Origin
 from ostinato._ir.tensor import Literal, Map, Parameter, Tensor, Value, constant
 from ostinato._onnx import model
 from ostinato._onnx.limits import MAX_ELEMENTS, MAX_RANK
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import Constraints
 from ostinato._symbolic.dim import MAX_SIZE, Symbol
 from ostinato._symbolic.index import symbols

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ostinato._compiler.ops.common import counted, one_of, positive
+from ostinato._dataclasses import dataclass
 from ostinato._ir.scalar import Mask, inside_of
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import decide, require
 from ostinato._symbolic.dim import Dim, Shape, ceil_divide, maximum, minimum
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ostinato._codegen.backend import Backend, Bucket, Hardware, SizeName
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._heuristics import TYPICAL_SIZE
 from ostinato._ir.kernel import Buffer, Kernel, in_symbols
 from ostinato._ir.schedule import Case, Launch, Limits
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, bounds, known_factor
 
 Sizes = Mapping[SizeName, Dim]

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ostinato._codegen.backend import Bucket, Hardware
 from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive, up_to, within
+from ostinato._dataclasses import dataclass
 from ostinato._heuristics import (
     FEW_ROWS_PER_UNIT,
     INTERLEAVED_ROWS,
@@ -26,7 +27,6 @@ from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import identity
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._ir.schedule import Case, Launch
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import MAX_SIZE, Axis, Dim, bounds, ceil_divide, less_than
 from ostinato._symbolic.index import extents, loops, ravel, stride, volume
 from ostinato._symbolic.term import Term, find, substitute, transform

@@ -16,6 +16,7 @@ from itertools import pairwise
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
 from ostinato._compiler.schedule.sorting import Element, index_of, key_of, least_items
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._heuristics import RUN_LEVELS, RUN_PIECE, SORT_LAUNCHES, STEPS_IN_FLIGHT, WINNER_LAUNCHES
 from ostinato._ir.arithmetic import equal, greater, lesser, where
@@ -25,7 +26,6 @@ from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import Checked, Computed, Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Axis, Dim, Shape, bounds, ceil_divide, less_than, maximum, minimum, product
 from ostinato._symbolic.index import at, axes_of, extents, loops, ravel, unravel, volume
 from ostinato._symbolic.term import transform

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._heuristics import (
     HOST_CALL_ITEMS,
@@ -39,7 +40,6 @@ from ostinato._ir.operators import Op
 from ostinato._ir.primitives import ArgSort, Scatter, Write, unwritten
 from ostinato._ir.scalar import Computed, Expr, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, full, reduce_over, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import (
     MAX_SIZE,
     Dim,

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.array_pool import ArrayPool
 from ostinato._devices.cpu import hardware
 from ostinato._devices.cpu.linker import Linker
@@ -20,7 +21,6 @@ from ostinato._dtypes import Array
 from ostinato._errors import EPFail
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import BFLOAT16, Program, Slot, Target
-from ostinato._records import dataclass
 
 _ALIGNMENT = 64
 # A large input lies just past the start of a page. Stores a little further into theirs would stall its loads.

@@ -11,13 +11,13 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.cuda.driver import Context, checked
 from ostinato._devices.cuda.installation import NODE_CARVEOUT_CUDA, driver_version
 from ostinato._devices.cuda.memory import Memory
 from ostinato._devices.device import Work
 from ostinato._lazy import cached_property
 from ostinato._plan.plan import Program
-from ostinato._records import dataclass
 
 # Triton gives every kernel two more pointers than its source shows, to scratch memory that ours do not use.
 _HIDDEN_ARGUMENTS = (0, 0)

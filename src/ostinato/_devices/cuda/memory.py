@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.array_pool import ArrayPool
 from ostinato._devices.cuda.driver import Context, checked
 from ostinato._devices.device import address_of
 from ostinato._dtypes import Array
-from ostinato._records import dataclass
 
 # A gather from an empty table reads its first row before it reports the fault.
 _LEAST_BYTES = 256

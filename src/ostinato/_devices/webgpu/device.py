@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from ostinato._dataclasses import dataclass
 from ostinato._devices.device import Description
 from ostinato._devices.webgpu.memory import Memory, as_bytes, spans
 from ostinato._devices.webgpu.native import Connection
@@ -12,7 +13,6 @@ from ostinato._devices.webgpu.queue import WebGpuQueue
 from ostinato._dtypes import Array
 from ostinato._plan.plan import Program, Slot, Target
 from ostinato._plan.webgpu import PIECE_BYTES
-from ostinato._records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ostinato._dataclasses import dataclass
 from ostinato._profiler.viewer.profile import Metrics, Profile, is_number
 from ostinato._profiler.viewer.summary import Frame
-from ostinato._records import dataclass
 
 # The properties in which a device's measured peaks are stored.
 PEAK_FLOPS, PEAK_BANDWIDTH = MEASURED = "peak_flops", "peak_bandwidth"

@@ -9,8 +9,8 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidArgument, NoSuchFile
-from ostinato._records import dataclass
 
 TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
 SHORTEST, LONGEST = "min_time (ns)", "max_time (ns)"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import field
 from enum import StrEnum
 
+from ostinato._dataclasses import dataclass
 from ostinato._profiler.viewer.profile import (
     BYTES,
     COUNT,
@@ -20,7 +21,6 @@ from ostinato._profiler.viewer.profile import (
     Route,
     is_number,
 )
-from ostinato._records import dataclass
 
 # Proton counts operations apart for each width of operand.
 _OPERATIONS = re.compile(rf"{FLOPS}(8|16|32|64)?")

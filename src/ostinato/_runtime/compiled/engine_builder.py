@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import field, replace
 
+from ostinato._dataclasses import dataclass
 from ostinato._errors import InvalidArgument, Unsupported
 from ostinato._plan.plan import DeviceOperand, Example, Plan, Target, steps
 from ostinato._plan.schema import encode_targets
-from ostinato._records import dataclass
 from ostinato._runtime.compiled.metric import REDUCTIONS
 from ostinato._runtime.compiled.model import CompiledModel
 from ostinato._runtime.compiled.opening import open_for_target

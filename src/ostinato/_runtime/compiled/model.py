@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import field, replace
 
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidArgument
 from ostinato._locks import new_lock
@@ -15,7 +16,6 @@ from ostinato._onnx.subgraphs import producers
 from ostinato._plan.plan import Example, Plan, Program, Target, steps
 from ostinato._plan.signature import Signature
 from ostinato._plan.webgpu import BOUNDS_CHECKED
-from ostinato._records import dataclass
 from ostinato._runtime.compiled.ahead import BuildAhead
 from ostinato._runtime.compiled.compiling import Draft, build_binaries, compile_plan, draft_of
 from ostinato._runtime.compiled.metric import metric_model

@@ -12,13 +12,13 @@ from ostinato._compiler.ops.microsoft.fused import plus
 from ostinato._compiler.ops.products import matrix_product
 from ostinato._compiler.ops.quantization import dequantize
 from ostinato._compiler.ops.slicing import narrowed, pad
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import where
 from ostinato._ir.primitives import QuantizedMatMul
 from ostinato._ir.scalar import Expr
 from ostinato._ir.tensor import Constant, Map, Tensor, constant, full, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import require, require_same, specialize
 from ostinato._symbolic.dim import Dim, at_most, ceil_divide
 

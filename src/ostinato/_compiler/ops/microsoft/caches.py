@@ -9,13 +9,13 @@ from ostinato._compiler.ops.encodings import converted, decoded
 from ostinato._compiler.ops.microsoft.blocks import unpacked
 from ostinato._compiler.ops.packing import pack
 from ostinato._compiler.ops.slicing import narrowed, pad
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import clamp, equal, greater, lesser, round_even, where
 from ostinato._ir.primitives import Scatter, Write, unwritten
 from ostinato._ir.scalar import Mask, position, scalar
 from ostinato._ir.tensor import Tensor, elementwise, full
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import current, decide, decide_same, require, require_same
 from ostinato._symbolic.dim import Dim, at_most, indicator, less_than, maximum, minimum, product
 from ostinato._symbolic.index import axes_of

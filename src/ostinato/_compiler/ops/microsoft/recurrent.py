@@ -10,11 +10,11 @@ from ostinato._compiler.ops.microsoft import lowers
 from ostinato._compiler.ops.quantization import quantize_dynamically, saturated, scale_and_zero
 from ostinato._compiler.ops.recurrent import Activation, Layer, lstm_over
 from ostinato._compiler.ops.scope import Scope
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import round_even, where
 from ostinato._ir.scalar import Expr, holds, position, scalar
 from ostinato._ir.tensor import Tensor, tabulate
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from ostinato._compiler.ops.ml.tables import entry, padded
 from ostinato._compiler.ops.ml.walks import Splits, walked
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import equal, where
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._ir.tensor import Load, Map, Tensor, constant, contents_of, reduce_over
-from ostinato._records import dataclass
 from ostinato._symbolic.constraints import require
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.term import find

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ostinato._compiler.ops.ml.tables import entry, highest, ordinal, ordinal_type, ordinals, padded
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import not_equal
@@ -21,7 +22,6 @@ from ostinato._ir.primitives import fixpoint
 from ostinato._ir.scalar import Computed, Expr, scalar
 from ostinato._ir.tensor import Tensor, constant, full, tabulate
 from ostinato._lazy import cached_property
-from ostinato._records import dataclass
 from ostinato._symbolic.dim import Dim, Shape
 
 # How a feature may compare with a threshold. A node's test is the set of these for which it takes its true branch.
