@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from ostinato import _records
+from ostinato import _dataclasses
 
 
 def classes(decorator, **options):
@@ -33,5 +33,5 @@ def behaviour(decorator, options):
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"frozen": True, "eq": False}, {"slots": True}])
 def test_it_compares_hashes_and_prints_alike(options):
-    ours, theirs = (behaviour(each, options) for each in (_records.dataclass, dataclasses.dataclass))
+    ours, theirs = (behaviour(each, options) for each in (_dataclasses.dataclass, dataclasses.dataclass))
     assert ours == theirs
