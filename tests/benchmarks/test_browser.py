@@ -12,7 +12,7 @@ def test_a_page_is_timed_its_downloads_are_counted_and_a_wrong_answer_is_noticed
     export_web(model, "-o", tmp_path / "reduced", "--target", "wasm")
     feed, expected = speed.answered(model, {"rows": rows(3)})["rows"]
     with served(tmp_path) as server:
-        trial = speed.Trial(browser, server, speed.WAYS["reduced"])
+        trial = speed.Trial(browser, server, speed.WAYS["reduced"], threads=1)
         assert trial.first_result(feed, expected) > trial.latency(feed, expected, 0.01) >= 0
         assert 0 < speed.kilobytes(trial.downloaded) < speed.kilobytes((tmp_path / "reduced").rglob("*"))
         assert trial.error < 1e-5

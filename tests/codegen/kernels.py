@@ -419,7 +419,7 @@ KERNELS = {
     "vector_product": (product(FLOAT, FLOAT, rows=1, depth=n, constant=False), [0, 50]),
     "transposed_product": (transposed_product(), [1, 13]),
     "planar_product": (planar_product(FLOAT, 1, 29), [0, 1, 128, 203]),
-    "strided_planar_product": (planar_product(DType.float64, 2, 3), [75]),
+    "strided_planar_product": (planar_product(FLOAT, 2, 3), [75]),
     "upsampling": (upsampling(24), [9]),
     "narrow_upsampling": (upsampling(2), [9]),
     "framed_signal": (framed_signal(), [1, 50]),

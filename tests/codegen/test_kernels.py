@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ostinato._api.providers import PROVIDERS, package
+from ostinato._dtypes import DType
 from tests.codegen import kernels
 from tests.codegen.harness import check, check_operators, execute
 from tests.codegen.kernels import KERNELS, OPERATOR_TYPES
@@ -36,3 +37,9 @@ def test_an_index_out_of_range_leaves_its_code_in_the_fault_word(device):
     assert execute(device, kernel, arrays, 2)[1] != 0
     arrays[kernel.buffers[0]][1] = 9
     assert execute(device, kernel, arrays, 2)[1] == 0
+
+
+def test_a_product_of_doubles_is_stored_channels_first(device):
+    if device.description.target.device == "webgpu":
+        pytest.skip("WebGPU has no float64")
+    check(device, kernels.planar_product(DType.float64, 2, 3), 75)
