@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ostinato import _profiler
 from ostinato._api.options import RunOptions, integer
@@ -54,22 +54,18 @@ def start_run(
     if (device := runtime.capturing) and device.callers_stream.is_capturing():
         return run_captured(runtime, device, feeds, names, destinations, aliased)
     shrinks = options is not None and _SHRINK in options._entries and _is_shrunk(runtime, options)
-    is_profiled = _profiler.is_on or profile is not None
-    waits = waits or is_profiled
+    profiling = _profiling() if _profiler.is_on or profile else None
+    waits = waits or profiling is not None
     key = signature and (signature, options is None, waits)
     if not waits:
         runtime.unfinished.lock.acquire()
     try:
-        if is_profiled:
-            outputs = _profiling()[0](runtime, key, feeds, names, destinations, graph_id, stop, profile)
+        if profiling:
+            outputs = profiling.rerun(runtime, key, feeds, names, destinations, graph_id, stop, profile)
         else:
             outputs = rerun(runtime, key, feeds, names, destinations, graph_id, stop, waits)
         if outputs is None:
-            run = (
-                _profiling()[1](runtime, graph_id, stop, profile)
-                if is_profiled
-                else Run(runtime, graph_id, stop, waits)
-            )
+            run = profiling.run(runtime, graph_id, stop, profile) if profiling else Run(runtime, graph_id, stop, waits)
             outputs = leaving_script(run, runtime, key, feeds).execute(feeds, names, destinations, aliased)
         if not waits:
             _mark_in_use(runtime, (*feeds.values(), *outputs, *(aliased.tensors.values() if aliased else ())))
@@ -99,12 +95,17 @@ def _is_shrunk(runtime: Runtime, options: RunOptions) -> bool:
     return any(own in (each, f"{each}:0") for each in arenas)
 
 
+class _Profiling(NamedTuple):
+    rerun: Callable[..., list[Any] | None]
+    run: type[ProfiledRun]
+
+
 @cache
-def _profiling() -> tuple[Callable[..., list[Any] | None], type[ProfiledRun]]:
+def _profiling() -> _Profiling:
     from ostinato._profiler.repeats import profiled_rerun
     from ostinato._profiler.run import ProfiledRun
 
-    return profiled_rerun, ProfiledRun
+    return _Profiling(profiled_rerun, ProfiledRun)
 
 
 @lru_cache(maxsize=256)

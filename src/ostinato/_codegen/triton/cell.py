@@ -59,9 +59,8 @@ def _write(kernel: Cell, tile: Tile, code: Writer, block: Block) -> Iterator[Non
     def factor(name: str, read: Read, across: TileAxis, step: str | int) -> str:
         with code.scope():
             depth = code.bind_tile("depth", (kernel.depth,), step, tile.depth, int(across is rows), slices)
-            return converted(
-                code, operand(code, name, read, across, depth), read.buffer.dtype, dtype, read.buffer.constant
-            )
+            loaded = operand(code, name, read, across, depth)
+        return converted(code, loaded, read.buffer.dtype, dtype, rounded=read.buffer.constant)
 
     shape = (slices,) * tile.sliced + (tile.rows, tile.columns)
     totals = [code.assign("total", f"tl.full({shape}, 0, tl.float32)") for _ in kernel.sums]

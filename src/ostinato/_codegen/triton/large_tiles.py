@@ -59,9 +59,8 @@ FITTED = Costs()
 
 def suit(problem: Problem, chip: Chip) -> bool:
     """Smaller products are bound by latency, and other cards have other limits."""
-    is_large = (
-        problem.batch * problem.rows * problem.columns >= _LEAST_RESULTS and min(problem.rows, problem.columns) >= 64
-    )
+    results = problem.batch * problem.rows * problem.columns
+    is_large = results >= _LEAST_RESULTS and min(problem.rows, problem.columns) >= 64
     is_plain = problem.tensor_cores and problem.vectors and not (problem.prologue or problem.run)
     return chip.capability == 90 and is_large and is_plain and problem.depth * problem.itemsize >= _LEAST_DEPTH_BYTES
 
@@ -69,9 +68,8 @@ def suit(problem: Problem, chip: Chip) -> bool:
 def tiles(problem: Problem, chip: Chip) -> Iterator[Tile]:
     for rows, columns, nbytes, warps, stages in SHAPES:
         tile = Tile(rows, columns, nbytes // problem.itemsize, warps, stages, by_columns=problem.overflows_cache)
-        if tile.depth < 2 * problem.depth and (
-            not tile.has_panels or (problem.fixed and problem.columns % columns == 0)
-        ):
+        fits = not tile.has_panels or (problem.fixed and problem.columns % columns == 0)
+        if fits and tile.depth < 2 * problem.depth:
             yield replace(tile, registers=128) if warps == 8 and occupancy(tile, problem.itemsize, chip) > 1 else tile
 
 
@@ -84,17 +82,13 @@ def occupancy(tile: Tile, itemsize: int, chip: Chip) -> int:
 
 def microseconds(problem: Problem, tile: Tile, chip: Chip, costs: Costs = FITTED) -> float:
     share, steps, area = problem.blocks(tile) / chip.multiprocessors, problem.steps(tile), tile.rows * tile.columns
-    kilobytes, waves, held = (
-        steps * tile.depth * problem.itemsize / 1e3,
-        math.ceil(share),
-        occupancy(tile, problem.itemsize, chip),
-    )
+    kilobytes = steps * tile.depth * problem.itemsize / 1e3
+    waves, held = math.ceil(share), occupancy(tile, problem.itemsize, chip)
     multiplying = area * (costs.multiply + costs.spills * (problem.itemsize == 4 and tile.registers * 128 <= area))
     loading = tile.rows * (costs.left_row + costs.gathered_row * problem.gathers) + tile.columns * costs.right_column
-    epilogue = area * (
-        costs.result + costs.wide_result * (problem.itemsize != 2) + costs.operation * problem.operations
-    )
-    epilogue += area * costs.panels * tile.has_panels * (problem.operations > FUNCTION_COST)
+    storing = costs.result + costs.wide_result * (problem.itemsize != 2)
+    spilling = costs.panels * (tile.has_panels and problem.operations > FUNCTION_COST)
+    epilogue = area * (storing + costs.operation * problem.operations + spilling)
     work = kilobytes * (multiplying**4 + loading**4) ** 0.25 + epilogue
     # What another block on the same multiprocessor would hide.
     stalls = (
