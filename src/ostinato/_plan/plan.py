@@ -14,7 +14,7 @@ from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, Origin, Raise, instructions
 from ostinato._lazy import cached_property
-from ostinato._symbolic.dim import Dim, Shape
+from ostinato._symbolic.dim import Dim, Shape, Symbol
 
 # A slot of the arena by its number, or an array of the weight store by its key.
 Location: TypeAlias = int | str
@@ -212,3 +212,14 @@ class Example:
 
 def steps(plan: Plan) -> list[Step]:
     return [step for segment in instructions(plan.body) if isinstance(segment, Segment) for step in segment.steps]
+
+
+def counted(loop: Loop[Instruction]) -> tuple[Segment, Symbol] | None:
+    """The segment and the counter of a loop that only runs one segment and adds one to a counter."""
+    match loop.body:
+        case Segment() as segment, Assign(assigned) if len(assigned) == 1:
+            ((name, following),) = assigned.items()
+            counter = following - 1
+            if isinstance(counter, Symbol) and counter.name == name:
+                return segment, counter
+    return None

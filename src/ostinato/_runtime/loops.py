@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ostinato._dataclasses import dataclass
-from ostinato._ir.instructions import Assign, Loop
+from ostinato._ir.instructions import Loop
 from ostinato._lazy import cached_property
-from ostinato._plan.plan import Instruction, Segment
+from ostinato._plan.plan import Instruction, counted
 from ostinato._runtime.shape_matcher import Symbols
 from ostinato._runtime.sizing import Sized, Stage
 from ostinato._symbolic.dim import Dim, Symbol
@@ -25,19 +25,16 @@ class CountedLoop:
 
     @staticmethod
     def of(loop: Loop[Instruction]) -> CountedLoop | None:
-        match loop.body:
-            case Segment() as segment, Assign(symbols) if len(symbols) == 1:
-                ((name, following),) = symbols.items()
-                counter = following - 1
-            case _:
-                return None
-        if not isinstance(counter, Symbol) or counter.name != name or counter not in segment.sizes:
+        if (found := counted(loop)) is None:
+            return None
+        segment, counter = found
+        if counter not in segment.sizes:
             return None
         stage = Stage(segment)
         others: list[Dim] = [loop.condition + counter, *(size for size in segment.sizes if size is not counter)]
-        if any(symbol.name == name for symbol in find((*others, *stage.symbols), Symbol)):
+        if any(symbol.name == counter.name for symbol in find((*others, *stage.symbols), Symbol)):
             return None
-        return CountedLoop(stage, name, segment.sizes.index(counter))
+        return CountedLoop(stage, counter.name, segment.sizes.index(counter))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ostinato._ir.instructions import Assign, Loop
-from ostinato._plan.plan import Instruction, Segment, Variant
-from ostinato._symbolic.dim import Dim, Symbol, always
+from ostinato._ir.instructions import Loop
+from ostinato._plan.plan import Instruction, Variant, counted
+from ostinato._symbolic.dim import Dim, always
 from ostinato._symbolic.index import symbols
 from ostinato._symbolic.term import substitute
 
 
 def with_invariant_limits(loop: Loop[Instruction]) -> Loop[Instruction]:
     """A size that rises with the counter is limited as it will be in the last iteration."""
-    match loop.body:
-        case Segment() as segment, Assign(assigned) as advance if len(assigned) == 1:
-            ((name, following),) = assigned.items()
-        case _:
-            return loop
-    counter = following - 1
-    last = loop.condition + counter
-    if not isinstance(counter, Symbol) or counter.name != name or name in symbols(last):
+    if (found := counted(loop)) is None:
+        return loop
+    segment, counter = found
+    name, last = counter.name, loop.condition + counter
+    if name in symbols(last):
         return loop
     # A case's scratch memory exists only while its own limits hold.
     if name in symbols(tuple(segment.needs.values())):
@@ -36,4 +33,4 @@ def with_invariant_limits(loop: Loop[Instruction]) -> Loop[Instruction]:
         )
 
     steps = tuple(replace(step, variants=hoisted(step.variants)) for step in segment.steps)
-    return Loop(loop.condition, (replace(segment, steps=steps), advance))
+    return Loop(loop.condition, (replace(segment, steps=steps), *loop.body[1:]))
