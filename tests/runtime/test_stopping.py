@@ -69,7 +69,9 @@ def alarm():
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds, interval)
 
     yield arm
-    arm(previous, 0)
+    # The timer stops first, since the signal's default action ends the process.
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    signal.signal(signal.SIGVTALRM, previous)
 
 
 def test_the_cpu_runs_no_kernel_after_the_flag_is_set():
