@@ -1,5 +1,6 @@
 """Greedy search, against onnxruntime run on the whole text at each step."""
 
+import gc
 import threading
 
 import numpy as np
@@ -153,6 +154,17 @@ def test_nothing_is_built_in_the_middle_of_a_text(provider):
     built = len(binaries := model._programs.step(1).compiled_model.bundle.binaries)
     finish(made)
     assert len(binaries) == built
+
+
+def test_a_text_does_not_keep_starting_the_collector():
+    finish(generator(opened(), prompt_of(2), max_length=600))
+    made = generator(opened(), prompt_of(2), max_length=600)
+    made.generate_next_token()
+    gc.collect()
+    before = gc.get_stats()[0]["collections"]
+    while not made.is_done():
+        made.generate_next_token()
+    assert len(made.get_sequence(0)) == 600 and gc.get_stats()[0]["collections"] - before <= 1
 
 
 def test_the_next_generator_takes_over_the_records():

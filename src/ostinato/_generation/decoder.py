@@ -26,7 +26,9 @@ from ostinato._runtime.tensor import DeviceTensor, resized
 _PIECE, _CUDA_PIECE = 512, 4096
 # The positions whose logits one step gives, when all are asked for.
 _LOGITS_PIECE = 64
-_STEPS_PREPARED = 64
+# Those that are prepared together make fewer objects than start Python's collector, and each step frees its own. A full
+# collection would stall the text for 40 ms.
+_STEPS_PREPARED = 32
 # The CPU's kernels give each of four positions the bits that it would get alone, where activations are integers.
 _CPU_DRAFT = 3
 # Most texts end far short of a long context, so the caches start no longer than this, and double when they are full.
@@ -101,8 +103,8 @@ class Decoder:
         self.caches.rewind(length - count)
         self._reserve(length)
         self.logits_after = 0
-        is_next = count == 1 and self.caches.length == length - 1
-        if is_next and not self.caches.is_rescaled_between(length - 1, length) and (pair := self._prepared.get(length)):
+        is_next, pair = count == 1 and self.caches.length == length - 1, self._prepared.pop(length, None)
+        if pair and is_next and not self.caches.is_rescaled_between(length - 1, length):
             self._run([pair[0]], length, pair[1])
         else:
             self._run(self._calls_up_to(length, count), length, self._chooser.call(self._choice_shapes(length, count)))
@@ -117,12 +119,13 @@ class Decoder:
 
         Many are worked out together. One by one, each would find the processor's caches full of weights.
         """
-        past = self.caches.length
-        first, last = past + 1, min(past + _STEPS_PREPARED, self.caches.capacity, self._architecture.context - 1)
-        if first <= (coming := min(past + count, last)) and coming not in self._prepared:
+        past, longest = self.caches.length, min(self.caches.capacity, self._architecture.context - 1)
+        if past < (coming := min(past + count, longest)) and coming not in self._prepared:
+            first = next(length for length in range(past + 1, coming + 1) if length not in self._prepared)
+            last = min(first + _STEPS_PREPARED - 1, longest)
             ends = [(self._shapes(length - 1, 1, 1), self._choice_shapes(length, 1)) for length in (first, last)]
             both = zip((self._stepper, self._chooser), *ends)
-            self._prepared = dict.fromkeys(range(first, last + 1))
+            self._prepared = {length: self._prepared.get(length) for length in range(past + 1, last + 1)}
             with suppress(InvalidArgument):
                 calls = zip(*(stepper.calls_between(start, end, last - first) for stepper, start, end in both))
                 self._prepared |= dict(enumerate(calls, first))
