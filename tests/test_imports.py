@@ -1,4 +1,4 @@
-"""The two rules on imports, as a fresh interpreter sees them. import-linter cannot tell when an import runs."""
+"""The rules on imports, as a fresh interpreter sees them. import-linter cannot tell when an import runs."""
 
 import json
 import subprocess
@@ -49,3 +49,14 @@ session.run(None, {"x": numpy.ones((3, 64), "float32")})
     modules = imported_by(program, tmp_path / stored, provider)
     assert f"ostinato._devices.{DEVICES[provider]}" in modules
     assert not [name for name in modules if name.startswith(COMPILER)]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="LLVM links its object files")
+def test_a_warm_start_on_the_cpu_does_not_load_llvm(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(mlp())
+    program = """
+import numpy, ostinato
+session = ostinato.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+session.run(None, {"x": numpy.ones((3, 64), "float32")})
+"""
+    assert ["llvmlite" in imported_by(program, tmp_path / "model.onnx") for _ in range(2)] == [True, False]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ostinato._codegen.backend import build
 from ostinato._devices.cpu.device import Loaded
+from ostinato._devices.cpu.linker import link
 from ostinato._dtypes import DType
 from ostinato._ir.operators import widen
 from tests.codegen.llvm.conftest import FencedDevice
@@ -69,5 +70,5 @@ class EmulatingDevice(FencedDevice):
             source = source.replace(f"@llvm.x86.{name}(", f"@{name}(")
         (binary,) = build([dataclasses.replace(program, source=source)], self.description.target)
         imports = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in _INSTRUCTIONS.items()}
-        library = self._linker.link(binary, [symbol], imports)
-        return [Loaded(library[symbol], library)]
+        library = link(binary, [symbol], imports)
+        return [Loaded(library.exports[symbol], library)]

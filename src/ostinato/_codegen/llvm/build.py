@@ -78,7 +78,7 @@ def _target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     architecture = architecture_of(target)
-    # The linker that is used on Windows may put code and constants any distance apart.
-    layout = {"codemodel": "large"} if "windows" in target.features else {"codemodel": "small", "reloc": "pic"}
     family = llvm.Target.from_triple(triple_of(target))
-    return family.create_target_machine(architecture.processor, architecture.features, opt=2, **layout)
+    return family.create_target_machine(
+        architecture.processor, architecture.features, opt=2, reloc="pic", codemodel="small"
+    )

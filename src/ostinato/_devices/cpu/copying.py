@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
-from ostinato._devices.cpu.linker import Linker
 from ostinato._devices.cpu.pool import Replay, pool_of
+from ostinato._devices.cpu.routines import Routines
 from ostinato._devices.device import NEVER_SET
 
 _LEAST_PART_BYTES = 64 << 10
@@ -78,6 +78,4 @@ class Copier:
 
 @cache
 def _kernel() -> int:
-    library = Linker().link(_SOURCE, ["copy"], {})
-    library.detach()
-    return library["copy"]
+    return Routines(_SOURCE, ["copy"], {})["copy"]

@@ -14,12 +14,11 @@ import numpy as np
 from ostinato._dataclasses import dataclass
 from ostinato._devices.array_pool import ArrayPool
 from ostinato._devices.cpu import hardware
-from ostinato._devices.cpu.linker import Linker
-from ostinato._devices.cpu.pool import Replay, ThreadPool, pool_of, prepare_pools
+from ostinato._devices.cpu.linker import Library, link
+from ostinato._devices.cpu.pool import Replay, ThreadPool, pool_of
 from ostinato._devices.device import NEVER_SET, Description, Launch, StopFlag, Work, address_of
 from ostinato._dtypes import Array
 from ostinato._errors import EPFail
-from ostinato._lazy import cached_property
 from ostinato._plan.plan import BFLOAT16, Program, Slot, Target
 
 _ALIGNMENT = 64
@@ -42,7 +41,7 @@ class Memory:
 @dataclass(frozen=True)
 class Loaded:
     address: int
-    library: Any
+    library: Library
 
 
 class Record:
@@ -134,7 +133,6 @@ class CpuDevice:
         self.description = replace(description, properties={"threads": threads})
         self._threads, self._spins = threads, spins
         self._outputs = ArrayPool(partial(_aligned, alignment=_PAGE), _MOST_POOLED_BYTES)
-        prepare_pools()
 
     def can_run(self, target: Target) -> bool:
         rounds_unasked = BFLOAT16 in target.features and BFLOAT16 not in self.description.target.features
@@ -151,18 +149,14 @@ class CpuDevice:
 
     def load(self, programs: Sequence[Program], binaries: Sequence[bytes]) -> list[Loaded]:
         symbols = [f"kernel_{program.name}" for program in programs]
-        libraries = [self._linker.link(binary, [symbol], {}) for binary, symbol in zip(binaries, symbols, strict=True)]
-        return [Loaded(library[symbol], library) for library, symbol in zip(libraries, symbols)]
+        libraries = [link(binary, [symbol], {}) for binary, symbol in zip(binaries, symbols, strict=True)]
+        return [Loaded(library.exports[symbol], library) for library, symbol in zip(libraries, symbols)]
 
     def queue(self) -> CpuQueue:
         return CpuQueue(pool_of(self._threads, self._spins), self._outputs)
 
     def trim(self) -> None:
         self._outputs.trim()
-
-    @cached_property
-    def _linker(self) -> Linker:
-        return Linker()
 
 
 def _aligned(nbytes: int, alignment: int = _ALIGNMENT) -> Memory:

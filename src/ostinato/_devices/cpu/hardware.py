@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 import sys
 from functools import cache
 
+from ostinato._devices.cpu import cpuid
 from ostinato._devices.cpu.cores import usable_cores
+from ostinato._devices.cpu.system import FAMILY, SYSTEM
 from ostinato._devices.device import Description, Unavailable
 from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import BFLOAT16, Target
-
-SYSTEM = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
 
 _LEVEL_3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _LEVEL_4 = _LEVEL_3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
@@ -37,7 +36,12 @@ def description() -> Description:
             extensions = [name for name in _EXTENSIONS[architecture] if _has(architecture, name)]
             target = Target("cpu", architecture, (SYSTEM, *extensions))
             return Description(_host()[0], target, properties={"threads": usable_cores()})
-    raise Unavailable(f"the processor is {platform.machine()}, but only x86-64 and 64-bit ARM are supported")
+    raise Unavailable(f"the processor is {FAMILY}, but only x86-64 and 64-bit ARM are supported")
+
+
+def llvm_features() -> str:
+    """Those of this processor's architecture, without its extensions."""
+    return ",".join(f"+{name}" for name in sorted(_ARCHITECTURES[description().target.architecture]))
 
 
 def can_run(target: Target) -> bool:
@@ -70,16 +74,13 @@ def _has(architecture: str, extension: str) -> bool:
 @cache
 def _host() -> tuple[str, frozenset[str]]:
     """The processor's name and its features."""
+    if FAMILY != "x86_64":
+        return FAMILY, frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)} if FAMILY == "aarch64" else ())
     try:
-        import llvmlite.binding as llvm
-    except (ImportError, OSError) as error:
-        raise Unavailable(f"llvmlite could not be loaded: {error}") from error
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return llvm.get_host_cpu_name(), frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)})
-    if not llvm.get_process_triple().startswith("x86_64"):
-        return llvm.get_host_cpu_name(), frozenset()
-    features = frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
-    return llvm.get_host_cpu_name(), features if features >= _AMX and _may_use_amx() else features - _AMX
+        name, features = cpuid.identify()
+    except OSError as error:
+        raise Unavailable(f"machine code cannot be loaded: {error}") from error
+    return name, features if features >= _AMX and _may_use_amx() else features - _AMX
 
 
 def _may_use_amx() -> bool:
@@ -89,7 +90,7 @@ def _may_use_amx() -> bool:
 
 
 def _arm_has(feature: str) -> bool:
-    """Only the system may read an ARM processor's features, and LLVM does not ask it for these."""
+    """Only the system may read an ARM processor's features."""
     entry, bit, name = _ARM_FEATURES[feature]
     if SYSTEM == "macos":
         value, size = ctypes.c_int(), ctypes.c_size_t(4)

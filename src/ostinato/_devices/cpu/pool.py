@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 import threading
 import time
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ostinato._devices.cpu.hardware import SYSTEM
-from ostinato._devices.cpu.linker import Linker
+from ostinato._devices.cpu.routines import Routines
+from ostinato._devices.cpu.system import FAMILY, SYSTEM
 from ostinato._devices.device import StopFlag
-from ostinato._errors import EPFail
 from ostinato._locks import after_fork, new_lock
 
 # In words of 8 bytes.
@@ -134,7 +131,7 @@ class ThreadPool:
         self.size = size
         self._patience = _PATIENCE if spins else _LEAST_PATIENCE
         # With no parameters declared, ctypes converts the arguments at half the cost.
-        self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(_code()["run"])
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(routines()["run"])
         # Workers may still be watching this memory while the interpreter shuts down, so it is never freed.
         words = _HEADER + size * _WORKER
         start = _python("PyMem_RawMalloc", ctypes.c_size_t)(8 * words + _ALIGNMENT)
@@ -171,7 +168,7 @@ class ThreadPool:
                 _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 0)
                 self._words[worker + 2 : worker + 6] = lock, self.address, number, self._patience
                 spawn = _python("PyThread_start_new_thread", ctypes.c_void_p, ctypes.c_void_p)
-                spawn(_code()["serve"], self.address + 8 * worker)
+                spawn(routines()["serve"], self.address + 8 * worker)
             self._is_started = True
 
 
@@ -184,19 +181,6 @@ def pool_of(size: int, spins: bool = True) -> ThreadPool:
         if (size, spins) not in _pools:
             _pools[size, spins] = ThreadPool(size, spins)
         return _pools[size, spins]
-
-
-@cache
-def prepare_pools() -> None:
-    """Compiles their code on another core, while the first session reads or compiles its model."""
-
-    def compile_code() -> None:
-        # A run reports the failure.
-        with _lock, suppress(EPFail):
-            _code()
-
-    with suppress(RuntimeError):
-        threading.Thread(target=compile_code, name="ostinato-build").start()
 
 
 @after_fork
@@ -215,12 +199,9 @@ def source(system: str, is_arm: bool) -> str:
 
 
 @cache
-def _code() -> dict[str, int]:
+def routines() -> Routines:
     locks = {name: _address(f"PyThread_{name}") for name in ("acquire_lock", "release_lock")}
-    library = Linker().link(source(SYSTEM, platform.machine().lower() in ("aarch64", "arm64")), _EXPORTS, locks)
-    # Unloading the code would pull it from under the workers.
-    library.detach()
-    return {name: library[name] for name in _EXPORTS}
+    return Routines(source(SYSTEM, FAMILY == "aarch64"), _EXPORTS, locks)
 
 
 def _address(name: str) -> int:

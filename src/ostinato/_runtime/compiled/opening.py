@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ostinato._devices.cpu import pool
 from ostinato._devices.device import Device
 from ostinato._errors import InvalidGraph
 from ostinato._log import Log
@@ -15,6 +16,7 @@ from ostinato._plan.plan import Example, Target
 from ostinato._plan.signature import Signature
 from ostinato._runtime.compiled.compiling import require_builder
 from ostinato._runtime.compiled.model import CompiledModel
+from ostinato._storage.binaries import BinaryCache
 from ostinato._storage.bundle import Bundle
 from ostinato._storage.cache import Cache, key_of
 from ostinato._storage.engine import read_engine
@@ -46,7 +48,10 @@ def open_compiled_model(
     """
     cache = Cache.of_user(log)
     files = ModelFiles(source, dimensions, cache, folder, initializers)
-    if context := files.context():
+    context, target = files.context(), device.description.target
+    if target.device == "cpu":
+        pool.routines().prepare(BinaryCache(target, Cache(None) if context else cache))
+    if context:
         files.initializers.refuse("an engine's weights are packed already. Give them to ModelCompiler instead.")
         engine = read_engine(context, files, partial(_choose, device=device), trusts_engines)
         cache.log.info(f"loaded an engine for {engine.target}")
@@ -54,8 +59,8 @@ def open_compiled_model(
         return CompiledModel(
             engine.signature, engine.target, engine.bundle, engine.source, plans, cache, engine.file, trusts_engines
         )
-    require_builder(device.description.target)
-    return open_for_target(files, device.description.target, cache, optimizes, may_defer=may_defer)
+    require_builder(target)
+    return open_for_target(files, target, cache, optimizes, may_defer=may_defer)
 
 
 def open_for_target(
