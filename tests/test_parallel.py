@@ -9,7 +9,7 @@ from ostinato._parallel import copy, parallel_map
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_parallel, "processors", lambda: 4)
+    monkeypatch.setattr(_parallel, "usable_processors", lambda: 4)
     monkeypatch.setattr(_parallel, "_BLOCK_BYTES", 64)
     monkeypatch.setattr(_parallel, "_TASK_BYTES", 1024)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ostinato._dtypes import Array
+from ostinato._processors import usable_processors
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,10 +20,6 @@ _MOST_THREADS = 16
 # A block of a copy, and its source, stay in the second-level cache.
 _BLOCK_BYTES = 128 << 10
 _TASK_BYTES = 16 << 20
-
-
-def processors() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -44,7 +40,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
 
     threads = []
     with suppress(RuntimeError):
-        for _ in range(min(len(items), processors(), _MOST_THREADS) - 1):
+        for _ in range(min(len(items), usable_processors(), _MOST_THREADS) - 1):
             (thread := threading.Thread(target=work)).start()
             threads.append(thread)
     work()

@@ -7,11 +7,11 @@ import sys
 from functools import cache
 
 from ostinato._devices.cpu import cpuid
-from ostinato._devices.cpu.cores import usable_cores
 from ostinato._devices.cpu.system import FAMILY, SYSTEM
 from ostinato._devices.device import Description, Unavailable
 from ostinato._errors import InvalidArgument
 from ostinato._plan.plan import BFLOAT16, Target
+from ostinato._processors import usable_cores
 
 _LEVEL_3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _LEVEL_4 = _LEVEL_3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ostinato._devices.cpu.cores import cpu_quota
 from ostinato._dtypes import Array
 from ostinato._errors import BuildFailure
 from ostinato._onnx.model import Declaration, Model
-from ostinato._parallel import processors
 from ostinato._plan.plan import Example, Program, Target
+from ostinato._processors import usable_processors
 from ostinato._runtime.compiled.progress import report
 from ostinato._storage.bundle import Bundle, weight_keys
 
@@ -73,7 +71,7 @@ def require_builder(target: Target) -> None:
 
 
 def build_threads() -> int:
-    return math.ceil(min(processors(), cpu_quota(), _MOST_BUILD_THREADS))
+    return min(usable_processors(), _MOST_BUILD_THREADS)
 
 
 def new_pool(target: Target, threads: int) -> BuildPool:

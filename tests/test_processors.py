@@ -1,9 +1,10 @@
-"""The default number of threads."""
+"""How many threads the process can keep busy, and how many a session has."""
 
 import math
 
 import pytest
 
+from ostinato import _processors
 from ostinato._devices.cpu import cores
 from ostinato._errors import InvalidArgument
 
@@ -27,7 +28,7 @@ def test_the_quota_is_the_least_of_the_groups_above_the_process(tmp_path, group,
     for name, text in {**files, "self/cgroup": f"9:memory:/other\n{group}\n", "self/mountinfo": mounts}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cores.cpu_quota(tmp_path / "self") == quota
+    assert _processors.cpu_quota(tmp_path / "self") == quota
 
 
 @pytest.mark.parametrize(
@@ -35,10 +36,17 @@ def test_the_quota_is_the_least_of_the_groups_above_the_process(tmp_path, group,
 )
 def test_the_environment_comes_before_the_quota_and_the_cores(monkeypatch, quota, variable, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(cores, "_core_of", lambda processor: processor // 2)
-    monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(_processors, "_core_of", lambda processor: processor // 2)
+    monkeypatch.setattr(_processors, "cpu_quota", lambda: quota)
     monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", variable)
     assert cores.default_threads() == threads
+
+
+@pytest.mark.parametrize(("quota", "processors"), [(math.inf, 16), (3.5, 4), (0.2, 1)])
+def test_short_work_keeps_to_the_quota_too(monkeypatch, quota, processors):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(_processors, "cpu_quota", lambda: quota)
+    assert _processors.usable_processors() == processors
 
 
 def test_a_variable_that_is_no_count_is_refused(monkeypatch):
