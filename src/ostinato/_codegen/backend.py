@@ -103,6 +103,8 @@ class Hardware:
     needs_signed_bytes: bool = False
     # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
+    # Whether a product of float16 is faster than one of float32, and sums as exactly.
+    multiplies_halves: bool = False
     binding_bytes: int = 1 << 62
     # The upper bounds of the size buckets, each of which gets a tile: for a pointwise kernel's points, a reduction's
     # columns, a product's rows (or its batch, if only that varies), and attention's queries, queries of all heads, and

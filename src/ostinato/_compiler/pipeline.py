@@ -19,7 +19,7 @@ from ostinato._compiler.fusion import fuse
 from ostinato._compiler.graph_passes.attention import match_attention
 from ostinato._compiler.graph_passes.concatenation import decompose_concatenations
 from ostinato._compiler.graph_passes.ensembles import batch_ensembles
-from ostinato._compiler.graph_passes.integer_products import use_integer_products
+from ostinato._compiler.graph_passes.narrow_products import narrow_products
 from ostinato._compiler.graph_passes.recurrences import match_recurrences
 from ostinato._compiler.graph_passes.signed_bytes import sign_bytes
 from ostinato._compiler.graph_passes.string_lookups import fuse_string_lookups
@@ -52,7 +52,7 @@ GRAPH_PASSES: tuple[GraphPass, ...] = (
     move_strings_to_host,
     fuse_string_lookups,
     batch_ensembles,
-    use_integer_products,
+    narrow_products,
     sign_bytes,
     decompose_concatenations,
     match_attention,

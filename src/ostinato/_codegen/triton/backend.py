@@ -56,6 +56,7 @@ class TritonBackend:
             tiny_product=512,
             byte_speedup=4,
             needs_signed_bytes=True,
+            multiplies_halves=True,
             buckets={
                 "points": (1 << 16, 1 << 20),
                 "columns": (64, 256, 1024, 2 * rowwise.MAX_ELEMENTS),

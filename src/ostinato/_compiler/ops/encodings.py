@@ -95,6 +95,10 @@ def converted(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = 
     return elementwise(dtype, encode, decoded(x)) if dtype.is_encoded else decoded(x).astype(dtype)
 
 
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
 def integer_range(dtype: DType) -> tuple[int, int]:
     count = 2 ** _integer_width(dtype)
     return (-count // 2, count // 2 - 1) if dtype.is_signed else (0, count - 1)

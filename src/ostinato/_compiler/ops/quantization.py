@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ostinato._compiler.ops.common import along, element_type, positive, replaced, require_shape, widened
-from ostinato._compiler.ops.encodings import converted, decoded, integer_range
+from ostinato._compiler.ops.encodings import converted, decoded, integer_range, is_narrow_float
 from ostinato._compiler.ops.registry import lowers
 from ostinato._compiler.ops.slicing import narrowed
 from ostinato._dtypes import DType
@@ -11,7 +11,7 @@ from ostinato._errors import InvalidGraph
 from ostinato._ir.arithmetic import equal, greater, lesser, round_even, where
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, holds
-from ostinato._ir.tensor import Tensor, elementwise, reduce_over
+from ostinato._ir.tensor import Tensor, contents_of, elementwise, reduce_over
 from ostinato._symbolic.constraints import decide_same
 from ostinato._symbolic.dim import Shape, ceil_divide
 
@@ -47,8 +47,9 @@ def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else decoded(scale).dtype
-    steps = widened(decoded(x))
-    if zero is not None:
+    # float16 holds every narrower float, and a product may then take its operand as that.
+    steps = widened(decoded(x).stored_as(DType.float16) if is_narrow_float(x.dtype) else decoded(x))
+    if zero is not None and not (x.dtype.is_float and _is_zero(zero)):
         steps -= spread(zero, x, axis, block_size, "the zero point").astype(steps.dtype)
     factor = spread(scale, x, axis, block_size, "the scale")
     return (steps.astype(dtype.compute) * factor.astype(dtype.compute)).stored_as(dtype)
@@ -85,6 +86,11 @@ def saturated(steps: Tensor, dtype: DType) -> Tensor:
     """NaN becomes the least value."""
     low, high = integer_range(dtype)
     return elementwise(steps.dtype, lambda x: lesser(where(x > low, x, low), high), steps)
+
+
+def _is_zero(x: Tensor) -> bool:
+    contents = contents_of(x)
+    return contents is not None and not any(contents.tobytes())
 
 
 def _extremes(x: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
-"""Products of dequantised operands, as QDQ models have them, multiply the bytes where that is valid."""
+"""Products of dequantised operands, as QDQ models have them, multiply the codes where that is valid."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from ostinato._dtypes import DType
+from ostinato._ir.kernel import Contraction
 from ostinato._ir.primitives import Convolution, MatMul
+from ostinato._symbolic.term import find
 from tests.compiler.ops.nodes import integers
 from tests.compiler.oracle import agree_at_every_stage, programs
 from tests.support import assert_close, build, normal, session
@@ -50,18 +53,36 @@ IN_FLOATS = {
     "overflowing": ("y = MatMul(a, b)", (1, 40000), U8(0), np.full((40000, 2), 127, I8), I8(-128), 0, 1e-6),
     "depthwise": ("y = Conv<group = 8>(a, b)", (1, 8, 5, 6), U8(77), integers(I8, 8, 1, 3, 3), I8(0)),
 }
+E4, E5 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz
+IN_HALVES = {
+    "float8": ("y = MatMul(a, b)", (70, 32), E4(0), (normal(32, 20) * 90).astype(E4), np.zeros(20, E4), 1),
+    "least float8": ("y = MatMul(a, b)", (70, 32), E4(0), (normal(32, 20) / 50000).astype(E5), E5(0)),
+    "padded float8": (PADDED, (2, 8, 7, 6), E4(0), normal(12, 8, 3, 2).astype(E4), np.zeros(12, E4)),
+}
+IN_SINGLES = {
+    "float8 by depth": ("y = MatMul(a, b)", (70, 32), E4(0), normal(32, 32).astype(E4), np.zeros(32, E4), 0),
+}
 
 
 @pytest.mark.parametrize("name", IN_BYTES | IN_FLOATS)
 def test_which_products_multiply_bytes(name):
     model, feed, expected = quantized(*(IN_BYTES | IN_FLOATS)[name])
-    graph = programs(model, "cuda", feed)["use_integer_products"]
+    graph = programs(model, "cuda", feed)["narrow_products"]
     types = {value.dtype for value in graph.values if isinstance(value, MatMul | Convolution)}
     assert types == {DType.int32 if name in IN_BYTES else DType.float32}
     agree_at_every_stage(model, "cuda", feed, expected=expected)
 
 
-@pytest.mark.parametrize("name", IN_BYTES)
+@pytest.mark.parametrize("name", IN_HALVES | IN_SINGLES)
+def test_which_products_of_float8_multiply_halves(name):
+    model, feed, expected = quantized(*(IN_HALVES | IN_SINGLES)[name])
+    program = agree_at_every_stage(model, "cuda", feed, expected=expected)
+    (product,) = find(tuple(node.kernel for node in program.segments[0].nodes), Contraction)
+    operands = {product.left.buffer.dtype, product.right.buffer.dtype}
+    assert operands == {DType.float16 if name in IN_HALVES else DType.float32}
+
+
+@pytest.mark.parametrize("name", IN_BYTES | IN_HALVES)
 def test_they_give_what_floats_would(name, provider):
-    model, feed, expected = quantized(*IN_BYTES[name])
+    model, feed, expected = quantized(*(IN_BYTES | IN_HALVES)[name])
     assert_close(session(model, provider).run(None, feed), expected, 1e-5)

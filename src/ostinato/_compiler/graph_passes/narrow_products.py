@@ -1,10 +1,12 @@
-"""Multiplies the bytes themselves where both operands of a product are dequantised, as in a QDQ model.
+"""Multiplies the codes themselves where both operands of a product are dequantised, as in a QDQ model.
 
-A scale that does not vary along the depth can be applied to the sum instead. The sum is then exact.
+A scale that does not vary along the depth can be applied to the sum instead. A sum of bytes is then exact.
+Codes of float8 are multiplied as float16, which holds each exactly.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -50,10 +52,12 @@ def _unbroadcast(element: Expr, dtype: DType, x: Tensor, kept: int) -> Tensor:
     return tabulate(dtype, shape, lambda *index: at(element, x.axes, index))
 
 
-def use_integer_products(graph: Graph, context: Context) -> Graph:
+def narrow_products(graph: Graph, context: Context) -> Graph:
     def rewritten(value: Value, original: Value) -> Value:
         if not isinstance(value, MatMul | Convolution) or value.dtype.compute is not DType.float32:
             return value
+        if context.hardware.multiplies_halves and (narrowed := _in_halves(value)) is not value:
+            return narrowed
         if not _gains(value, context.hardware):
             return value
         return _product(value) if isinstance(value, MatMul) else _convolution(value)
@@ -92,16 +96,46 @@ def _convolution(value: Convolution) -> Tensor:
     return _scaled(value, sums, left.scale * at(right.scale, [channel], value.axes[1:2]))
 
 
+def _in_halves(value: MatMul | Convolution) -> Tensor:
+    """With weights only: attention is matched later, and its operands must keep one type."""
+    if isinstance(value, MatMul):
+        *batch, row, column = value.axes
+        operands, free = (value.left, value.right), ((*batch, row), (*batch, column))
+    else:
+        operands, free = (value.input, value.filters), ((), value.filters.axes[:1])
+    left, right = map(_scaled_half, operands, free)
+    if not (left and right and operands[1].is_constant):
+        return value
+    a, b = (_unbroadcast(each.code, DType.float16, x, x.rank) for each, x in zip((left, right), operands))
+    if isinstance(value, MatMul):
+        return _scaled(value, replace(value, dtype=DType.float32, left=a, right=b), left.scale * right.scale)
+    scale = left.scale * at(right.scale, value.filters.axes[:1], value.axes[1:2])
+    return _scaled(value, replace(value, dtype=DType.float32, input=a, filters=b), scale)
+
+
+def _scaled_half(x: Tensor, free: Shape) -> _Quantized | None:
+    """As `_quantized`, for a float32 tensor whose codes are float16."""
+    code, scale = _unscaled(x, (DType.float16,))
+    if not (isinstance(code, Load) and code.tensor.dtype is DType.float16 and not code.mask):
+        return None
+    return _Quantized(code, scalar(0, x.dtype), scale) if x.dtype is DType.float32 and _uses_only(scale, free) else None
+
+
+def _unscaled(x: Tensor, codes: Container[DType] = _BYTES) -> tuple[Expr, Expr]:
+    """An element as the two factors of a product."""
+    element = _defined(x[x.axes], codes)
+    if isinstance(element, Apply) and element.op is Op.MULTIPLY:
+        return _defined(element.operands[0], codes), element.operands[1]
+    return element, scalar(1, DType.float32)
+
+
 def _scaled(value: Tensor, sums: Tensor, scale: Expr) -> Tensor:
     return Map(value.dtype, value.shape, sums[value.axes].astype(DType.float32) * scale)
 
 
 def _quantized(x: Tensor, free: Shape) -> _Quantized | None:
     """The parts of a dequantised tensor, if its scale and its zero point vary only along the `free` axes."""
-    steps, scale = _defined(x[x.axes]), scalar(1, DType.float32)
-    if isinstance(steps, Apply) and steps.op is Op.MULTIPLY:
-        unscaled, scale = steps.operands
-        steps = _defined(unscaled)
+    steps, scale = _unscaled(x)
     if not (isinstance(steps, Apply) and steps.op is Op.CAST):
         return None
     centred = _defined(steps.operands[0])
@@ -124,10 +158,10 @@ def _fits(zero: Expr, dtype: DType) -> bool:
     return False
 
 
-def _defined(value: Expr) -> Expr:
-    """Looks through loads of maps, as far as an operation or a byte."""
+def _defined(value: Expr, codes: Container[DType] = _BYTES) -> Expr:
+    """Looks through loads of maps, as far as an operation or a code."""
     while isinstance(value, Load) and isinstance(value.tensor, Map) and not value.mask:
-        if value.tensor.dtype in _BYTES:
+        if value.tensor.dtype in codes:
             break
         value = at(value.tensor.body, value.tensor.axes, value.index)
     return value
