@@ -146,6 +146,10 @@ UNBOUNDED_SELECTION = (16, 8)
 
 # How many readers a kernel counts for, if many of its blocks read the same elements.
 REREADS = 16
+# So that branches do not wait for one another, up to this many free slots are passed over for a new one. That is not
+# done for a buffer of more bytes than this, whose kernel has the device to itself anyway.
+MAX_IDLE_SLOTS = 16
+MAX_BRANCH_BYTES = 1 << 24
 
 
 _FUNCTIONS = frozenset({Op.DIVIDE, Op.REMAINDER, Op.SQRT, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POWER})

@@ -1,5 +1,8 @@
 """Runs the compiler's stages on the oracle, for targets whose hardware need not be present."""
 
+from dataclasses import replace
+from functools import partial
+
 from ostinato._compiler.context import Context
 from ostinato._compiler.pipeline import stages
 from ostinato._debug.subject import specialize
@@ -31,4 +34,16 @@ def agree_at_every_stage(model, device, feed, tolerance=2e-4, expected=None):
             verify(stage.program, after=stage.name)
             assert_close(list(subject.interpret(subject.runnable(stage)).values()), expected, tolerance)
         previous = stage.program
+    if (hurried := previous.map_segments(partial(_latest_first, previous))) is not previous:
+        assert_close(list(subject.interpret(hurried).values()), expected, tolerance)
     return previous
+
+
+def _latest_first(program, segment):
+    """The order furthest from the program's own that its dependencies allow, as a device with branches may take."""
+    waiting, order = dict(enumerate(program.dependencies(segment))), []
+    while waiting:
+        number = next(each for each in reversed(waiting) if waiting.keys().isdisjoint(waiting[each]))
+        order.append(segment.nodes[number])
+        del waiting[number]
+    return segment if tuple(order) == segment.nodes else replace(segment, nodes=tuple(order))

@@ -92,6 +92,8 @@ class Hardware:
     parallel_scatters: bool = False
     # Whether it is the host's own processor, so that a host call waits for nothing and moves nothing.
     shares_host: bool = False
+    # Whether kernels that do not depend on one another run side by side.
+    overlaps_branches: bool = False
     # How many sequences of addresses a unit's prefetcher follows at once, if it depends on one.
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.

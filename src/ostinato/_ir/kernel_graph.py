@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Literal, TypeAlias
 
@@ -16,10 +16,11 @@ import numpy as np
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
 from ostinato._ir.instructions import Assign, Branch, Check, HostOperand, Loop, Origin, Raise, instructions
-from ostinato._ir.kernel import Buffer, Kernel
+from ostinato._ir.kernel import Buffer, Kernel, Read
 from ostinato._ir.schedule import Limits, Schedule
 from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Dim, Shape
+from ostinato._symbolic.term import find
 
 # Why a buffer is visible from outside: the caller owns it, writes it, reads it, or inspects it in a profile.
 Role = Literal["shared", "input", "output", "kept"]
@@ -96,10 +97,14 @@ Block: TypeAlias = tuple[Instruction, ...]
 
 
 class BufferTable:
-    """Numbers a program's buffers, and holds the contents of the constant ones. It only grows, so stages share it."""
+    """Numbers a program's buffers, and holds the contents of the constant ones. It only grows, so stages share it.
+
+    Each element of a `pieced` buffer, such as a concatenation, is written once, so its writers need no order.
+    """
 
     def __init__(self) -> None:
         self.contents: dict[Buffer, Array] = {}
+        self.pieced: set[int] = set()
         self._positions = itertools.count()
 
     def new(self, dtype: DType, size: Dim) -> Buffer:
@@ -178,19 +183,31 @@ class KernelGraph:
 
     def dependencies(self, segment: Segment) -> list[tuple[int, ...]]:
         """For each kernel, the numbers of the earlier ones that it must follow. Reusing a slot adds to them."""
-        writer: dict[Hashable, int] = {}
-        readers: dict[Hashable, list[int]] = defaultdict(list)
+        uses: dict[int, _Uses] = defaultdict(_Uses)
         found = []
         for number, node in enumerate(segment.nodes):
-            used = [self.memory_of(buffer) for buffer in node.buffers if not buffer.constant]
-            after = {writer[memory] for memory in used if memory in writer}
-            for memory in used:
-                readers[memory].append(number)
-            for memory in map(self.memory_of, node.written):
-                after.update(readers.pop(memory, ()))
-                writer[memory] = number
+            after: set[int] = set()
+            for buffer in (each for each in node.buffers if not each.constant):
+                own = uses[memory := self.memory_of(buffer)]
+                is_written, is_piece = buffer in node.written, buffer.position in self.buffers.pieced
+                if is_written and not (is_piece and own.position == buffer.position):
+                    own = uses[memory] = _Uses(buffer.position, [*own.writers, *own.readers])
+                if not is_written or (is_piece and buffer in (read.buffer for read in find(node.kernel, Read))):
+                    after.update(own.writers)
+                after.update(own.earlier if is_written else ())
+                (own.writers if is_written else own.readers).append(number)
             found.append(tuple(sorted(after - {number})))
         return found
+
+
+@dataclass
+class _Uses:
+    """The kernels that have used some memory since it was last overwritten, and those that had to end before that."""
+
+    position: int | None = None
+    earlier: list[int] = field(default_factory=list)
+    writers: list[int] = field(default_factory=list)
+    readers: list[int] = field(default_factory=list)
 
 
 def host_operands(instruction: Instruction) -> list[View]:

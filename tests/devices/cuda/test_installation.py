@@ -114,15 +114,16 @@ def test_which_binaries_a_card_runs(machine, card, runs):
 @pytest.mark.parametrize(
     ("card", "driver", "has_edge_data"), [(90, 12020, False), (90, 12030, True), (80, 13000, False)]
 )
-def test_a_graph_is_a_chain_on_any_driver(machine, monkeypatch, card, driver, has_edge_data):
+def test_a_graph_keeps_the_order_of_its_launches_on_any_driver(machine, monkeypatch, card, driver, has_edge_data):
     machine.cards, machine.driver, machine.bindings = [card], driver, "12.9.0"
     calls, nodes = mock.MagicMock(), iter("abc")
     for name in ("cuGraphCreate", "cuGraphInstantiate", "cuGraphAddDependencies_v2"):
         getattr(calls, name).return_value = (0, "graph")
     calls.cuGraphAddKernelNode.side_effect = lambda *_: (0, next(nodes))
-    monkeypatch.setattr("ostinato._devices.cuda.kernels.cuda", calls)
+    monkeypatch.setattr("ostinato._devices.cuda.graph.cuda", calls)
     memory, kernel = SimpleNamespace(address=0), SimpleNamespace(name="k", function=0, threads=32, shared_bytes=0)
-    open_device({}, 0).queue().record(Work([Launch(kernel, (1,), (), ())] * 3, memory, memory))
+    launches = [Launch(kernel, (1,), (), after) for after in [(), (0,), (0, 1)]]
+    open_device({}, 0).queue().record(Work(launches, memory, memory))
     plain = [(call.args[1], [node]) for call, node in zip(calls.cuGraphAddKernelNode.mock_calls, "abc") if call.args[2]]
     with_data = [call.args[1:3] for call in calls.cuGraphAddDependencies_v2.mock_calls]
     chain = [(["a"], ["b"]), (["b"], ["c"])]

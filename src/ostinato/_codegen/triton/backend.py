@@ -53,6 +53,7 @@ class TritonBackend:
             launch_operations=1 << 23,
             wide_comparison=3,
             parallel_scatters=True,
+            overlaps_branches=True,
             tiny_product=512,
             byte_speedup=4,
             needs_signed_bytes=True,

@@ -66,6 +66,7 @@ class Destinations:
             convolved = any(isinstance(group.root, Convolution) for group in producers) and whole.rank > 2
             order = self.order(whole) or (innermost(1, whole.rank) if convolved else None)
             self._known[whole] = self._buffers.place(whole.dtype, whole.shape, order)
+            self._buffers.pieced.add(self._known[whole].buffer.position)
         return self._known[whole]
 
     def stretches(self, whole: Concatenation) -> list[Placement]:

@@ -187,6 +187,7 @@ class TaskBuilder:
             result = base
         elif result is None or _reads(writes, result):
             result = self.buffers.place(tensor.dtype, tensor.shape)
+        self.buffers.pieced.discard(result.buffer.position)
         if 0 not in base.shape:
             self._move(base, result.stretch(base.shape, 0, 0))
         self._add(templates.scatter(tensor, result, writes))

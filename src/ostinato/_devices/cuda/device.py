@@ -11,7 +11,8 @@ from cuda.bindings import driver as cuda
 from ostinato._devices.cpu.cores import default_threads
 from ostinato._devices.cuda import installation
 from ostinato._devices.cuda.driver import attribute, checked, context_of
-from ostinato._devices.cuda.kernels import Capacity, Kernel
+from ostinato._devices.cuda.graph import Capacity
+from ostinato._devices.cuda.kernels import Kernel
 from ostinato._devices.cuda.memory import Memory, mapped, on_card
 from ostinato._devices.cuda.queue import CudaQueue
 from ostinato._devices.cuda.stream import Stream

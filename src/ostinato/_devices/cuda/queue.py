@@ -11,7 +11,8 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from ostinato._devices.cuda.deferred_reads import DeferredReads
-from ostinato._devices.cuda.kernels import Capacity, Graph, Kernel, launch_each
+from ostinato._devices.cuda.graph import Capacity, Graph
+from ostinato._devices.cuda.kernels import Kernel, launch_each
 from ostinato._devices.cuda.memory import Memory, pinned_outputs
 from ostinato._devices.cuda.staging import Staging
 from ostinato._devices.cuda.stream import Stream
