@@ -14,19 +14,34 @@ from ostinato._codegen.triton.frame import Block, Body, Writer
 from ostinato._codegen.triton.products import converted, dot, operand
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dtypes import DType
+from ostinato._heuristics import typical
 from ostinato._ir.kernel import Cell, Read
 from ostinato._ir.schedule import Packings
 from ostinato._symbolic.dim import ceil_divide, evaluate, power_of_two
 from ostinato._symbolic.index import volume
 
+# Of the weights that one warp holds in its registers.
+_WARP_BYTES = 32 << 10
+
 
 def tiles(kernel: Cell, bucket: Bucket, chip: Chip) -> list[Tile]:
+    """A step is bound by latency, so the best tile is the smallest of which no multiprocessor gets two."""
     depth, dtype = max(power_of_two(evaluate(kernel.depth.extent, {})), 16), _operand_type(kernel)
     if dtype is DType.float32 and not chip.tf32:
         return [Tile(16, 16, min(depth, 32), 4, 3)]
     few = Tile(16, 16, min(depth, 1024 // dtype.itemsize), 4, 2, sliced=depth >= 64)
     many = Tile(64, 16, min(depth, 256 // dtype.itemsize), 4, 4)
-    return [few, many] if bucket.rows <= 32 else [many, few]
+    if 8 * depth * dtype.itemsize * len(kernel.sums) <= _WARP_BYTES:
+        small = [Tile(8, 8, depth, 1, 2), Tile(16, 8, depth, 1, 2), Tile(32, 8, depth, 2, 2)]
+    else:
+        small = [Tile(8, 4, few.depth, 4, 2, sliced=True)]
+
+    def blocks(tile: Tile) -> int:
+        others = ceil_divide(kernel.column.extent, tile.columns) * volume(kernel.batch)
+        return typical(ceil_divide(bucket.rows, tile.rows) * others)
+
+    spread = [tile for tile in small if blocks(tile) <= chip.multiprocessors]
+    return spread + ([few, many] if bucket.rows <= 32 else [many, few])
 
 
 def packings(kernel: Cell, chip: Chip) -> Packings:

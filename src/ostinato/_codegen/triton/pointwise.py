@@ -42,7 +42,7 @@ class Tile:
 
 
 def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
-    """Spreads few points over the whole chip, and gives many points 16 bytes a thread."""
+    """Spreads few points over the chip. Many get 32 bytes a thread, since starting a block takes a nanosecond."""
     points = bucket.points
     if isinstance(kernel, Serial):
         return [Tile(min(power_of_two(points), 32), 1)]
@@ -53,9 +53,9 @@ def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
         rows, columns = (_side(axis) for axis in (kernel.transposed_axis, kernel.axes[-1]))
         if min(rows, columns) >= _SECTOR:
             return [Tile(columns, 4, rows)]
-    widest = 128 * 16 // max(2, *(buffer.dtype.itemsize for buffer in kernel.written))
-    # A window makes many loads for each point, so they should be vector loads.
-    least = 512 if find(kernel, Reduction) else 128
+    # A window makes many loads for each point, so they should be vector loads, and no more than one wide.
+    least, nbytes = (512, 16) if find(kernel, Reduction) else (128, 32)
+    widest = 128 * nbytes // max(2, *(buffer.dtype.itemsize for buffer in kernel.written))
     likeliest = Tile(min(max(power_of_two(points // (4 * chip.multiprocessors)), least), widest), 4)
     shapes = (128, 4), (256, 4), (512, 4), (1024, 4), (256, 1), (512, 2), (512, 8), (2048, 8)
     plain = [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
