@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import statistics
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks import timing
-from ostinato._codegen.backend import Bucket, backend_for, build
+from ostinato._codegen.backend import backend_for, build
 from ostinato._codegen.triton import large_tiles
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.costs import Problem, Tile
 from ostinato._codegen.triton.tiles import problem_of
+from ostinato._compiler.schedule.products import product_bucket
 from ostinato._devices import cuda
 from ostinato._devices.device import Launch, Work
 from ostinato._dtypes import DType
@@ -89,9 +90,8 @@ def measure():
     """Each sample is a chain of launches, whose weights are not in the cache."""
     backend, device, jobs = backend_for(TARGET), cuda.open_device({}, 0), []
     for kernel, sizes in kernels():
-        problems = {
-            n: problem_of(kernel, Bucket(rows=evaluate(volume(kernel.rows), {"n": n})), backend.chip) for n in sizes
-        }
+        buckets = {n: replace(product_bucket(kernel), rows=evaluate(volume(kernel.rows), {"n": n})) for n in sizes}
+        problems = {n: problem_of(kernel, bucket, backend.chip) for n, bucket in buckets.items()}
         for tile in large_tiles.tiles(problems[sizes[-1]], backend.chip):
             variant = backend.emit(schedule.Launch(kernel), tile, "product", kernel.buffers, False)
             jobs.append((kernel, tile, variant, problems))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _LANGUAGES = {"cpu": "llvm", "wasm": "wasm", "cuda": "triton", "webgpu": "wgsl"}
 
-SizeName = Literal["points", "columns", "batch", "rows", "queries", "query_rows", "keys"]
+SizeName = Literal["points", "columns", "batch", "rows", "width", "depth", "queries", "query_rows", "keys"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Bucket:
     columns: int = 1
     batch: int = 1
     rows: int = 1
+    width: int = 1
+    depth: int = 1
     queries: int = 1
     query_rows: int = 1
     keys: int = 1
@@ -90,10 +92,10 @@ class Hardware:
     wide_comparison: int = 1
     # Whether it has an atomic maximum, and too many lanes to make a scatter's updates one after another.
     parallel_scatters: bool = False
-    # Whether it is the host's own processor, so that a host call waits for nothing and moves nothing.
-    shares_host: bool = False
     # Whether kernels that do not depend on one another run side by side.
     overlaps_branches: bool = False
+    # Whether it is the host's own processor, so that a host call waits for nothing and moves nothing.
+    shares_host: bool = False
     # How many sequences of addresses a unit's prefetcher follows at once, if it depends on one.
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.
@@ -101,16 +103,16 @@ class Hardware:
     # How many times as fast as a plain product of float32 are one of bytes, and a 3 by 3 convolution of stride 1.
     byte_speedup: float = 1
     winograd_speedup: float = 1
+    # Whether a product of float16 is faster than one of float32, and sums as exactly.
+    multiplies_halves: bool = False
     # Whether a product of bytes is that fast only if both operands are signed.
     needs_signed_bytes: bool = False
     # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
-    # Whether a product of float16 is faster than one of float32, and sums as exactly.
-    multiplies_halves: bool = False
     binding_bytes: int = 1 << 62
     # The upper bounds of the size buckets, each of which gets a tile: for a pointwise kernel's points, a reduction's
-    # columns, a product's rows (or its batch, if only that varies), and attention's queries, queries of all heads, and
-    # keys.
+    # columns, a product's rows (or its batch, if they are fixed), width and depth, and attention's queries, queries of
+    # all heads, and keys.
     buckets: Mapping[SizeName, Sequence[int]] = field(default_factory=dict)
     # Without it, no product's depth is split and no prologue is fused.
     timing: Timing | None = None

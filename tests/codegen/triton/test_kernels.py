@@ -1,22 +1,16 @@
 """Generated kernels give the oracle's numbers."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from ostinato._codegen.backend import backend_for
-from ostinato._codegen.triton import pointwise, rowwise
+from ostinato._codegen.triton import pointwise
 from ostinato._codegen.triton.costs import Tile
-from ostinato._codegen.triton.frame import framed
-from ostinato._compiler.emit.steps import Steps
 from ostinato._devices.cuda import target_for
 from ostinato._dtypes import DType
-from ostinato._ir.kernel import Pointwise, Reduction, Rowwise, in_symbols
-from ostinato._ir.operators import Op
+from ostinato._ir.kernel import Pointwise
 from ostinato._ir.schedule import Case, Launch, Schedule
 from ostinato._symbolic.dim import Axis
-from tests.codegen import harness, kernels
+from tests.codegen import kernels
 from tests.codegen.harness import check, check_operators, compare, execute, steps, suitable, with_tile
 from tests.codegen.kernels import FLOAT, HALF, OPERATOR_TYPES
 from tests.codegen.triton.kernels import KERNELS
@@ -90,19 +84,11 @@ def test_a_lane_may_take_neighbouring_windows(device, size):
     check(device, kernel, 5, schedule=Schedule(kernel.buffers, (Case((launch,), is_final=True),)))
 
 
-def test_two_bodies_share_one_frame(device, monkeypatch):
-    """A map and a reduction, each with blocks of its own, are one launch."""
-    make, i, j = kernels.Buffers(), Axis(kernels.n, "i"), Axis(24, "j")
-    source = make.dense(FLOAT, i, j)
-    first = Pointwise((make.store(source * 2, i, j),), (i, j))
-    second = Rowwise((make.store(Reduction(FLOAT, Op.ADD, (j,), source), i),), (i,), (j,), False)
-    backend, buffers = backend_for(device.description.target), sorted({*first.buffers, *second.buffers}, key=repr)
-    bodies = [backend.body(first, pointwise.Tile(128, 4)), backend.body(second, rowwise.Tile(8, 32, 4, True))]
-    both = framed("both_kernel", bodies, buffers, backend.chip, wide=False)
-    both = replace(both, grid=tuple(map(in_symbols, both.grid)))
-    monkeypatch.setattr(harness, "emitted", lambda *_: Steps("both_kernel", [(both,)], 0, {}))
-    stores = *first.stores, *second.stores
-    check(device, Pointwise(stores, (i, j)), 37, schedule=Schedule(tuple(buffers), ()))
+@pytest.mark.parametrize("size", [8, 40, 41, 304, 305])
+def test_a_product_of_free_sizes_is_right_whether_or_not_they_are_whole_vectors(device, size):
+    n = kernels.n
+    for rows, columns, depth in (5, 24, n), (n, n, 16), (n, 16, n):
+        check(device, kernels.product(HALF, HALF, rows, columns, depth, constant=False), size)
 
 
 def test_tf32_is_rounded_and_so_has_no_bias(open_device):

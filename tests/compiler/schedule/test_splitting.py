@@ -44,6 +44,13 @@ def test_a_deep_product_with_few_results_splits_its_depth(device):
     assert "combine" not in stages_taken("MatMul(x, normal[32, 64])", "16x32", device, fixed=[1])
 
 
+@pytest.mark.parametrize("device", ["cuda", "webgpu"])
+def test_a_free_depth_is_split_when_it_is_deep_whatever_the_batch(device):
+    gram = "a = Transpose<perm = [0, 2, 1]>(x); MatMul(x, a)"
+    assert "combine" in stages_taken(gram, "2x24x9001", device, fixed=[1])
+    assert "combine" not in stages_taken(gram, "2x24x50", device, fixed=[1])
+
+
 @pytest.mark.parametrize("device", TARGETS)
 def test_few_queries_split_their_keys_and_many_do_not(device):
     assert "combine" in stages_taken(_ATTENTION, "2x1x16,2x1001x16,2x1001x16", device, fixed=[0, 2])

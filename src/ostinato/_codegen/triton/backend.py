@@ -56,13 +56,15 @@ class TritonBackend:
             overlaps_branches=True,
             tiny_product=512,
             byte_speedup=4,
-            needs_signed_bytes=True,
             multiplies_halves=True,
+            needs_signed_bytes=True,
             buckets={
                 "points": (1 << 16, 1 << 20),
                 "columns": (64, 256, 1024, 2 * rowwise.MAX_ELEMENTS),
                 "batch": (16, 256),
                 "rows": (1, 16, 64, 128, 256, 1024, 4096, 32768),
+                "width": (256, 4096),
+                "depth": (256, 4096, 65536),
                 "query_rows": (4096, attention.FEW_ROWS, 4 * attention.FEW_ROWS),
                 "keys": (32, 128, attention.MANY_KEYS, 1024),
             },
@@ -90,12 +92,12 @@ class TritonBackend:
     def emit(self, launch: Launch, tile: Any, name: str, arguments: Sequence[Buffer], large: bool) -> Variant:
         low, high = bounds(largest := largest_index(launch.kernel))
         is_wide = low > MAX_32_BIT_INDEX or (large and high > MAX_32_BIT_INDEX)
-        variant = framed(name, [self.body(launch.kernel, tile)], arguments, self.chip, is_wide)
+        variant = framed(name, self._body(launch.kernel, tile), arguments, self.chip, is_wide)
         return (
             variant if is_wide or high <= MAX_32_BIT_INDEX else replace(variant, limits=((largest, MAX_32_BIT_INDEX),))
         )
 
-    def body(self, kernel: Kernel, tile: Any) -> Body:
+    def _body(self, kernel: Kernel, tile: Any) -> Body:
         match kernel:
             case Pointwise() | Serial():
                 return pointwise.body(kernel, tile)

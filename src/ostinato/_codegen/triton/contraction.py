@@ -7,7 +7,7 @@ from functools import partial
 
 from ostinato._codegen.triton.costs import Tile
 from ostinato._codegen.triton.factors import DeferredLoad, DepthTile, Factors
-from ostinato._codegen.triton.frame import Block, Body, Writer, prefetch
+from ostinato._codegen.triton.frame import Block, Body, Writer, prefetch, versioned
 from ostinato._codegen.triton.operators import type_name
 from ostinato._codegen.triton.products import Epilogue, converted, dot, operand
 from ostinato._codegen.triton.prologue import Prologue, prologue_of
@@ -28,7 +28,8 @@ def body(product: Factors, tile: Tile) -> Body:
         **dict(tiles[:: -1 if tile.by_columns else 1]),
         "part": volume(product.parts),
     }
-    return Body(product.kernel, counts, partial(_write, product, tile), tile.warps, tile.stages, tile.registers)
+    write = partial(versioned, dict.fromkeys(product.unaligned, product.vector), partial(_write, product, tile))
+    return Body(product.kernel, counts, write, tile.warps, tile.stages, tile.registers)
 
 
 def _write(product: Factors, tile: Tile, code: Writer, block: Block) -> Iterator[None]:

@@ -65,7 +65,11 @@ class Problem:
     @property
     def overflows_cache(self) -> bool:
         """Whether the right operand is the larger, and would not stay in the L2 cache while the rest streams by."""
-        return 128 < self.rows < self.columns and self.columns * self.depth * self.itemsize > 16 << 20
+        return 128 < self.rows < self.columns and self.streams_right
+
+    @property
+    def streams_right(self) -> bool:
+        return self.columns * self.depth * self.itemsize > 16 << 20
 
     def blocks(self, tile: Tile) -> int:
         return self.batch * math.ceil(self.rows / tile.rows) * math.ceil(self.columns / tile.columns) * self.parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
@@ -12,15 +13,17 @@ import numpy as np
 
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.frame import Writer
+from ostinato._codegen.triton.indices import divides
 from ostinato._codegen.triton.products import converted, operand
 from ostinato._codegen.triton.source import TileAxis, Value
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
-from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Store, WithPrologue
+from ostinato._ir.kernel import Axes, Buffer, Product, QuantizedMatMul, Read, Size, Store, WithPrologue
 from ostinato._parallel import copy
-from ostinato._symbolic.dim import Axis
-from ostinato._symbolic.index import extents, ravel, volume
+from ostinato._symbolic.dim import Axis, terms
+from ostinato._symbolic.index import extents, ravel, stride, volume
 from ostinato._symbolic.memo import memoized
+from ostinato._symbolic.term import find
 
 # The temporaries of rounding then stay in the cache.
 _ROUNDED_AT_ONCE = 1 << 17
@@ -148,6 +151,21 @@ class Factors:
     def weights(self) -> Buffer | None:
         """The right factor's buffer, if it is constant."""
         return None if isinstance(self.right, Tensor) else self.right.buffer
+
+    @property
+    def vector(self) -> int:
+        """The elements of the widest load."""
+        return 16 // self.dtype.itemsize
+
+    @property
+    def unaligned(self) -> tuple[Size, ...]:
+        """The free sizes that would let the operands and the result move in vectors, if they were multiples of one."""
+        reads = [self.left, self.right.read] if isinstance(self.right, Tensor) else [self.left]
+        offsets = [each.offset for each in reads if not each.mask]
+        loaded = [axis for axis in self.rows + self.depth if any(stride(each, axis) == 1 for each in offsets)]
+        extents = [axis.extent for axis in (*loaded, *self.columns[-1:]) if not divides(self.vector, axis.extent)]
+        sizes = (find(extent, Size)[-1:] for extent in extents if len(terms(extent)) == 1)
+        return tuple(dict.fromkeys(itertools.chain(*sizes)))
 
     @property
     def early_weights(self) -> Buffer | None:

@@ -1,14 +1,14 @@
 """The frame of a Triton kernel: its signature, its grid, its dependency wait, and its time stamps.
 
 With programmatic dependent launch a kernel starts early, and waits in its own code for the previous one to finish. A
-body knows none of this. It says how many blocks it needs and what one of them does, so a frame can hold several.
+body knows none of this. It says how many blocks it needs and what one of them does.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from ostinato._codegen.triton.chip import Chip
 from ostinato._codegen.triton.expressions import Expressions
@@ -31,24 +31,26 @@ class Writer(Expressions):
 
 @dataclass(frozen=True)
 class Block:
-    """The current block: its `number` among the `count` of its body, and its index within each of the body's counts."""
+    """The current block: one of `count`, with an index within each of its body's counts."""
 
-    number: str
     count: Dim
     place: Mapping[str, str | int]
+
+
+Write: TypeAlias = Callable[[Writer, Block], Iterator[None]]
 
 
 @dataclass(frozen=True)
 class Body:
     """A kernel's work, as a grid of blocks whose dimensions are `counts`, outermost first.
 
-    `write` is a generator that yields once, at the dependency wait. Until then the previous kernel may still be
+    `write` is a generator that yields at the dependency wait. Until then the previous kernel may still be
     running, so only weights may be read, and nothing may be written.
     """
 
     kernel: Kernel
     counts: Mapping[str, Dim]
-    write: Callable[[Writer, Block], Iterator[None]]
+    write: Write
     warps: int
     stages: int = 1
     # The most that a thread may use, which sets how many blocks a multiprocessor holds.
@@ -57,35 +59,44 @@ class Body:
     is_eager: bool = False
 
 
-def framed(name: str, bodies: Sequence[Body], arguments: Sequence[Buffer], chip: Chip, wide: bool) -> Variant:
-    """One kernel that gives each body a consecutive range of blocks. The bodies must not depend on one another."""
-    code = Writer(chip, wide)
-    ends = list(itertools.accumulate(product(body.counts.values()) for body in bodies))
+def framed(name: str, body: Body, arguments: Sequence[Buffer], chip: Chip, wide: bool) -> Variant:
+    code, blocks = Writer(chip, wide), product(body.counts.values())
     code.line("stamp_start(stamps)")
-    is_eager = chip.has_dependent_launch and all(body.is_eager for body in bodies)
+    is_eager = chip.has_dependent_launch and body.is_eager
     if is_eager:
         code.line("gdc_launch_dependents()")
     code.line(f"block = {code.widened('tl.program_id(0)')}")
     # The table was written before the first kernel of the segment started, so it can be read ahead of the wait.
-    for size in sorted(find(tuple(body.kernel for body in bodies), Size), key=lambda size: size.position):
+    for size in sorted(find(body.kernel, Size), key=lambda size: size.position):
         code.dim(size)
     # The grid is sized for the top of a size class, so blocks past the true count return here.
-    if not isinstance(ends[-1], int):
-        with code.scope(f"if block >= {code.dim(ends[-1])}"):
+    if not isinstance(blocks, int):
+        with code.scope(f"if block >= {code.dim(blocks)}"):
             _wait(code)
             code.line("stamp_end(stamps)")
             code.line("return")
-    for body, start, end in zip(bodies, [0, *ends], ends):
-        with code.scope(f"if (block >= {code.dim(start)}) & (block < {code.dim(end)})" if bodies[1:] else None):
-            _write(code, body, "block" if start == 0 else code.assign("own", f"block - ({code.dim(start)})").text)
+    with code.scope():
+        _write(code, body, blocks)
     code.line("stamp_end(stamps)")
     parameters = {repr(each): each.dtype for each in arguments} | _PARAMETERS
     signature = ", ".join(f"{name}: {pointer_name(dtype)}" for name, dtype in parameters.items())
     name = name if name[0].isalpha() else f"kernel_{name}"
     source = "\n".join([_HEADER, "", "@triton.jit", f"def {name}({signature}):", *code.lines, ""])
-    options = {"warps": max(body.warps for body in bodies), "stages": max(body.stages for body in bodies)}
-    options |= {"registers": max(body.registers for body in bodies), "eager": int(is_eager)}
-    return Variant(Program(name, source, options), (ends[-1],))
+    options = {"warps": body.warps, "stages": body.stages, "registers": body.registers, "eager": int(is_eager)}
+    return Variant(Program(name, source, options), (blocks,))
+
+
+def versioned(multiples: Mapping[Size, int], write: Write, code: Writer, block: Block) -> Iterator[None]:
+    """Loop versioning: writes a body once more, for sizes that are multiples. Triton vectorises only that version."""
+    if not multiples:
+        yield from write(code, block)
+        return
+    with code.scope("if " + " & ".join(f"({code.dim(size)} % {each} == 0)" for size, each in multiples.items())):
+        for size, each in multiples.items():
+            code.known[size] = code.assign(repr(size), f"{code.dim(size)} // {each} * {each}")
+        yield from write(code, block)
+    with code.scope("else"):
+        yield from write(code, block)
 
 
 def prefetch(code: Writer, block: Block, weights: Buffer, warps: int) -> None:
@@ -95,18 +106,18 @@ def prefetch(code: Writer, block: Block, weights: Buffer, warps: int) -> None:
         return
     threads = 32 * warps * min(max(bounds(block.count)[0], 16), code.chip.multiprocessors)
     stretch = max(math.ceil(nbytes / threads / 256) * 256, 1024)
-    code.line(f"prefetch({weights}, {block.number} * {32 * warps} + tl.arange(0, {32 * warps}), {stretch}, {nbytes})")
+    code.line(f"prefetch({weights}, block * {32 * warps} + tl.arange(0, {32 * warps}), {stretch}, {nbytes})")
 
 
-def _write(code: Writer, body: Body, number: str) -> None:
+def _write(code: Writer, body: Body, blocks: Dim) -> None:
     code.quick = _tolerates_rounding(body.kernel, code.chip)
     place: dict[str, str | int] = dict.fromkeys(body.counts, 0)
     several = [(name, count) for name, count in body.counts.items() if count != 1]
     for depth, (name, count) in enumerate(several):
         inner = product(count for _, count in several[depth + 1 :])
-        text = code.digit(number, code.divisor(inner), code.divisor(count) if depth else None)
+        text = code.digit("block", code.divisor(inner), code.divisor(count) if depth else None)
         place[name] = code.assign(name, text).text if " " in text else text
-    for _ in body.write(code, Block(number, product(body.counts.values()), place)):
+    for _ in body.write(code, Block(blocks, place)):
         _wait(code)
 
 

@@ -20,7 +20,7 @@ from ostinato._ir.kernel import NextSum, Product, WithPrologue
 from ostinato._symbolic.dim import power_of_two
 from ostinato._symbolic.index import stride, volume
 from ostinato._symbolic.memo import memoized
-from ostinato._symbolic.term import find
+from ostinato._symbolic.term import find, substitute
 
 # From this depth on, the parts of a split may have unequal numbers of steps.
 _DEEP = 8192
@@ -37,12 +37,13 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
     factors = factors_of(kernel, chip)
     batch, columns, depth = map(volume, (factors.batch, factors.columns, factors.depth))
     inner = factors.depth[-1]
+    aligned = substitute(inner.extent, {size: factors.vector * size for size in factors.unaligned})
     bits = 8 * factors.weights.dtype.itemsize if factors.weights else 0
     return Problem(
         batch=bucket.batch,
         rows=bucket.rows,
-        columns=max(typical(columns), 1),
-        depth=max(typical(depth), 1),
+        columns=bucket.width,
+        depth=bucket.depth,
         itemsize=factors.dtype.itemsize,
         weight_bits=factors.right.kernel.bits if isinstance(factors.right, QuantizedWeights) else bits,
         tensor_cores=factors.dtype is not DType.float32 or chip.tf32,
@@ -53,7 +54,7 @@ def problem_of(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> Pr
         run=factors.right.run if isinstance(factors.right, QuantizedWeights) else 0,
         paired=bool(find(factors.stores, NextSum)),
         operations=operation_count(factors.stores),
-        vectors=stride(factors.left.offset, inner) == 1 and divides(16 // factors.dtype.itemsize, inner.extent),
+        vectors=stride(factors.left.offset, inner) == 1 and divides(factors.vector, aligned),
     )
 
 
@@ -103,7 +104,9 @@ def _shapes(problem: Problem, chip: Chip) -> Iterator[Tile]:
         return [side for side in (16, 32, 64, 128, 256) if least <= side <= min(max(power_of_two(size), least), most)]
 
     widest, deepest = (256, 512 // problem.itemsize) if problem.tensor_cores else (64, 32)
-    depths = sides(problem.depth, deepest, max(32 // problem.itemsize, 16))[-4:]
+    # What comes from memory, and not from the L2 cache, should come in whole lines.
+    is_streamed = problem.streams_right and problem.tensor_cores and problem.depth * problem.itemsize >= 128
+    depths = sides(problem.depth, deepest, max((128 if is_streamed else 32) // problem.itemsize, 16))[-4:]
     shapes = sides(problem.rows, min(widest, 128)), sides(problem.columns, widest), depths, (2, 4, 8)
     for rows, columns, depth, warps in itertools.product(*shapes):
         tile, area = Tile(rows, columns, depth, warps, by_columns=problem.overflows_cache), rows * columns

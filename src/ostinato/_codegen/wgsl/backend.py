@@ -64,7 +64,10 @@ class WgslBackend:
             tiny_product=512,
             buckets={
                 "columns": (rowwise.SHORT_ROW, 4096),
+                "batch": (16, 256),
                 "rows": (1, 4, 32, 256, 4096),
+                "width": (256, 4096),
+                "depth": (256, 4096, 65536),
                 "queries": (1, queries, 4096),
                 "query_rows": () if is_software else (self._few_rows, 2 * self._few_rows),
             },

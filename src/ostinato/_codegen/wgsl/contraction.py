@@ -33,9 +33,7 @@ class TiledProduct:
         return [packings[each].holding(each) if each in packings else each for each in self.kernel.buffers]
 
     def best_tiling(self, bucket: Bucket, architecture: str) -> tuple[tiling.Tiling, float]:
-        vec4s, depth, parts = (
-            max(typical(size), 1) for size in (self.problem.vec4s, self.problem.depth, volume(self.parts))
-        )
+        vec4s, depth, parts = -(-bucket.width // 4), -(-bucket.depth // 4), typical(volume(self.parts))
         return tiling.choose(architecture, bucket.batch, bucket.rows, vec4s, depth, self._grains, parts)
 
     def shader(self, chosen: tiling.Tiling) -> ShaderBody:

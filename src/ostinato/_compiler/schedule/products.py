@@ -1,4 +1,4 @@
-"""Products get a tile for each bucket of rows. With too few results to fill the device, their depth is split (split-K).
+"""Products get a tile for each bucket of sizes. With too few results for the device, the depth is split (split-K).
 
 Each part of the depth then leaves its sums in scratch memory, and a second kernel adds them in a fixed order.
 
@@ -8,9 +8,8 @@ Each tile of rows unpacks quantised weights again. With many rows, a first kerne
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
-from ostinato._codegen.backend import Bucket, Hardware
+from ostinato._codegen.backend import Bucket, Hardware, SizeName
 from ostinato._compiler.schedule.buckets import Scheduler, columns_bucket, least_positive, up_to, within
 from ostinato._heuristics import (
     DEPTH_PARTS,
@@ -19,6 +18,7 @@ from ostinato._heuristics import (
     MAX_UNPACKED_BYTES,
     MIN_DEEP_PART_DEPTH,
     MIN_PART_DEPTH,
+    typical,
 )
 from ostinato._ir.kernel import (
     NEXT_SUM,
@@ -37,19 +37,30 @@ from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Accumulator
 from ostinato._ir.schedule import Case
-from ostinato._symbolic.dim import Axis, bounds
+from ostinato._symbolic.dim import Axis, Dim, bounds
 from ostinato._symbolic.index import extents, ravel, volume
 from ostinato._symbolic.term import find, substitute
 
 
 def schedule_product(kernel: Product, scheduler: Scheduler) -> list[Case]:
-    batch, rows = volume(kernel.batch), volume(kernel.rows)
-    # The size that has no buckets is taken at its least, where the choice of a tile matters most.
-    least = Bucket(batch=least_positive(batch), rows=least_positive(rows))
-    cases_for = partial(_cases, kernel, scheduler)
-    if isinstance(rows, int) and "batch" in scheduler.hardware.buckets:
-        return scheduler.by_bucket({"batch": batch}, cases_for, least)
-    return scheduler.by_bucket({"rows": rows}, cases_for, least)
+    batch, rows, width, depth = map(volume, (kernel.batch, kernel.rows, kernel.columns, kernel.depth_axes))
+    others: dict[SizeName, Dim] = {"depth": depth, "width": width}
+    sizes = {name: size for name, size in others.items() if name in scheduler.hardware.buckets and size != rows}
+    sizes |= {"batch": batch} if _buckets_batch(kernel, scheduler.hardware) else {"rows": rows}
+
+    def cases_for(bucket: Bucket) -> list[Case]:
+        """A size that equals the rows, as in attention, shares their buckets."""
+        bucket = replace(bucket, width=bucket.rows) if width == rows else bucket
+        return _cases(kernel, scheduler, replace(bucket, depth=bucket.rows) if depth == rows else bucket)
+
+    return scheduler.by_bucket(sizes, cases_for, product_bucket(kernel))
+
+
+def product_bucket(kernel: Product) -> Bucket:
+    """For the sizes that get no buckets. A batch is taken at its least, where the choice of a tile matters most."""
+    batch, rows = (least_positive(volume(axes)) for axes in (kernel.batch, kernel.rows))
+    width, depth = (max(typical(volume(axes)), 1) for axes in (kernel.columns, kernel.depth_axes))
+    return Bucket(batch=batch, rows=rows, width=width, depth=depth)
 
 
 def is_tiny(kernel: Product, hardware: Hardware) -> bool:
@@ -67,7 +78,7 @@ def schedule_with_prologue(kernel: WithPrologue, scheduler: Scheduler) -> list[C
             return _cases(kernel.product, scheduler, bucket)
         return [Case(scheduler.tiled(kernel, bucket), is_final=bucket.rows == kernel.max_rows)]
 
-    return scheduler.by_bucket({"rows": rows}, cases_for)
+    return scheduler.by_bucket({"rows": rows}, cases_for, product_bucket(kernel.product))
 
 
 def schedule_cell(kernel: Cell, scheduler: Scheduler) -> list[Case]:
@@ -82,9 +93,13 @@ def saves_launch(kernel: WithPrologue, rows: int, hardware: Hardware) -> bool:
     """Whether computing the left operand in every block costs less than a launch that stores it."""
     if hardware.timing is None:
         return False
-    bucket = Bucket(rows=rows)
+    bucket = replace(product_bucket(kernel.product), rows=rows)
     apart = min(_times(kernel.product, bucket, hardware).values()) + hardware.timing.launch
     return hardware.timing.product(kernel, bucket) < apart
+
+
+def _buckets_batch(kernel: Product, hardware: Hardware) -> bool:
+    return isinstance(volume(kernel.rows), int) and "batch" in hardware.buckets
 
 
 def _cases(kernel: Product, scheduler: Scheduler, bucket: Bucket) -> list[Case]:
@@ -103,7 +118,7 @@ def _cases(kernel: Product, scheduler: Scheduler, bucket: Bucket) -> list[Case]:
         # Too many parts for one lane to add up.
         rows = simplify_loops(Rowwise(combine.stores, combine.axes, (Axis(parts, "part"),), False))
         return [Case(scheduler.tiled(sums, bucket) + scheduler.tiled(rows, columns_bucket(parts), "combine"))]
-    points = Bucket(points=_results(kernel, bucket))
+    points = Bucket(points=_results(bucket))
     return [Case(scheduler.tiled(sums, bucket) + scheduler.tiled(simplify_loops(combine), points, "combine"))]
 
 
@@ -132,7 +147,7 @@ def _split_depth(kernel: Product, part: Axis, scheduler: Scheduler) -> tuple[Pro
 
 def _times(kernel: Product, bucket: Bucket, hardware: Hardware) -> dict[int, float]:
     """The microseconds that a product takes, by the number of parts of its depth."""
-    timing, megabytes = hardware.timing, _results(kernel, bucket) * kernel.left.dtype.itemsize / 1e6
+    timing, megabytes = hardware.timing, _results(bucket) * kernel.left.dtype.itemsize / 1e6
     assert timing is not None
     times = {1: timing.product(kernel, bucket)}
     for parts in _part_counts(kernel, bucket, hardware)[1:]:
@@ -143,14 +158,15 @@ def _times(kernel: Product, bucket: Bucket, hardware: Hardware) -> dict[int, flo
 
 def _part_counts(kernel: Product, bucket: Bucket, hardware: Hardware) -> list[int]:
     """The numbers of parts that are worth timing, starting with 1."""
-    batch, columns, depth = map(volume, (kernel.batch, kernel.columns, kernel.depth_axes))
-    if hardware.timing is None or bucket.is_open or not isinstance(batch * columns, int) or not isinstance(depth, int):
+    # Only while the number of results has a bound.
+    unbounded = volume(kernel.columns if _buckets_batch(kernel, hardware) else kernel.batch + kernel.columns)
+    if hardware.timing is None or bucket.is_open or not isinstance(unbounded, int):
         return [1]
-    most = min(depth // MIN_PART_DEPTH, MAX_PARTIAL_SUMS_PER_UNIT * hardware.units // _results(kernel, bucket))
-    deepest = 0 if find(kernel.stores, Reduction) else depth // MIN_DEEP_PART_DEPTH
+    most = min(bucket.depth // MIN_PART_DEPTH, MAX_PARTIAL_SUMS_PER_UNIT * hardware.units // _results(bucket))
+    deepest = 0 if find(kernel.stores, Reduction) else bucket.depth // MIN_DEEP_PART_DEPTH
     many = (parts for parts in MANY_DEPTH_PARTS if parts <= deepest)
     return [1, *(parts for parts in (*DEPTH_PARTS, *many) if parts <= most)]
 
 
-def _results(kernel: Product, bucket: Bucket) -> int:
-    return bucket.batch * bucket.rows * least_positive(volume(kernel.columns))
+def _results(bucket: Bucket) -> int:
+    return bucket.batch * bucket.rows * bucket.width
