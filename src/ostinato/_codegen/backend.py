@@ -100,6 +100,8 @@ class Hardware:
     streams: int | None = None
     # Matrices whose product takes at most this many multiplications would leave most of any tile empty.
     tiny_product: int = 0
+    # Whether its tiles have several columns, so that a product with one is better taken as a reduction.
+    reduces_one_column: bool = False
     # How many times as fast as a plain product of float32 are one of bytes, and a 3 by 3 convolution of stride 1.
     byte_speedup: float = 1
     winograd_speedup: float = 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ostinato._compiler.context import Context
+from ostinato._ir.kernel import Rowwise
 from ostinato._symbolic.dim import Symbol, evaluate
 from tests.compiler.ops.tables import feeds, model
 from tests.compiler.oracle import TARGETS, agree_at_every_stage
@@ -118,3 +119,21 @@ def test_a_deep_narrow_product_fills_the_device(device):
 
 def test_a_processor_sums_far_apart_columns_a_few_at_a_time():
     assert "combine" in stages_taken("ReduceSum(x, [0])", "1001x2048", "cpu", [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shapes"),
+    [
+        ("a = MatMul(x, v); Tanh(a)", "37x70,70x1 3x0,0x1"),
+        ("a = Transpose(x); MatMul(a, v)", "70x37,70x1"),
+        ("MatMul(x, v)", "3x5x300,3x300x1"),
+        ("MatMul(x, v)", "1x70001,70001x1"),
+        ("MatMulInteger(x, v)", "37x70:uint8<250,70x1:int8<60"),
+    ],
+)
+def test_a_product_of_one_column_is_right_as_a_reduction(provider, nodes, shapes):
+    given = feeds(shapes)
+    built = model(f"v = ReduceMax(w, [-1]); {nodes}", given[0])
+    agree(built, *given, provider=provider)
+    (*_, last) = agree_at_every_stage(built, "cuda", given[0]).segments[0].nodes
+    assert all(isinstance(kernel, Rowwise) for case in last.schedule.cases for kernel in case.kernels)

@@ -55,6 +55,7 @@ class TritonBackend:
             parallel_scatters=True,
             overlaps_branches=True,
             tiny_product=512,
+            reduces_one_column=True,
             byte_speedup=4,
             multiplies_halves=True,
             needs_signed_bytes=True,

@@ -30,7 +30,7 @@ def tiles(kernel: Attention, bucket: Bucket, chip: Chip) -> list[Tile | attentio
     row_bytes = power_of_two((block_of(kernel.depth) + block_of(kernel.width)) * kernel.key.buffer.dtype.itemsize)
     keys = min(power_of_two(bucket.keys), max((1 << 15) // row_bytes, 1))
     warps = min(max(keys * row_bytes >> 13, 1), 8)
-    others = [Tile(keys, each) for each in (min(2 * warps, 8), warps, max(warps // 2, 1))]
+    others = [Tile(keys, each) for each in (max(min(2 * warps, 4), warps), warps, max(warps // 2, 1))]
     if kernel.key.buffer.dtype.itemsize > 2 or row_bytes > 1024:
         return [*others]
     # On tensor cores, the queries of all the heads that share their keys are one tile.

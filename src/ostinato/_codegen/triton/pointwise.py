@@ -16,7 +16,7 @@ from ostinato._heuristics import typical
 from ostinato._ir.kernel import Axes, Pointwise, Read, Reduction, Serial, free_axes, in_symbols
 from ostinato._ir.scalar import Computed, Expr
 from ostinato._symbolic.dim import Axis, bounds, ceil_divide, known_factor, power_of_two
-from ostinato._symbolic.index import volume
+from ostinato._symbolic.index import stride, volume
 from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Term, find, substitute, transform
 
@@ -26,6 +26,8 @@ _UNROLLED = 32
 _JAMS, _JAMMED_POINTS = (4, 2), 512
 # A transposition of up to this many points takes a launch's time however it reads. So many elements fill a sector.
 _FEW_POINTS, _SECTOR = 1 << 16, 8
+# The points that a block of one should have, to be worth starting.
+_SQUARE = 1024
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
         return [shared or Tile(128, 4)]
     if kernel.transposed_axis is not None and points > _FEW_POINTS:
         rows, columns = (_side(axis) for axis in (kernel.transposed_axis, kernel.axes[-1]))
-        if min(rows, columns) >= _SECTOR:
+        columns = max(columns, min(_SQUARE // rows, power_of_two(typical(kernel.axes[-1].extent))))
+        rows = max(rows, min(_SQUARE // columns, power_of_two(typical(kernel.transposed_axis.extent))))
+        # A plain tile holds smaller matrices whole, so the L1 cache turns them.
+        if min(rows, columns) >= _SECTOR and 2 * rows * columns >= _SQUARE:
             return [Tile(columns, 4, rows)]
     # A window makes many loads for each point, so they should be vector loads, and no more than one wide.
     least, nbytes = (512, 16) if find(kernel, Reduction) else (128, 32)
@@ -60,7 +65,14 @@ def tiles(kernel: Pointwise | Serial, bucket: Bucket, chip: Chip) -> list[Tile]:
     shapes = (128, 4), (256, 4), (512, 4), (1024, 4), (256, 1), (512, 2), (512, 8), (2048, 8)
     plain = [likeliest, *(Tile(*shape) for shape in shapes if likeliest.points // 4 <= shape[0] <= points)]
     jams = (jam for jam in _JAMS if points // jam >= _JAMMED_POINTS * chip.multiprocessors and _jammed(kernel, jam))
-    return [*(Tile(512, 4, jam=jam) for jam in itertools.islice(jams, 1)), *plain]
+    lanes = 128 if _slides_along_memory(kernel) else 512
+    return [*(Tile(lanes, 4, jam=jam) for jam in itertools.islice(jams, 1)), *plain]
+
+
+def _slides_along_memory(kernel: Pointwise) -> bool:
+    """Such a window is loaded an element at a time, so more points for a thread would only take more registers."""
+    reads = ((read, each.axes) for each in find(kernel, Reduction) for read in find(each, Read))
+    return any(stride(read.offset, axis) == 1 for read, axes in reads if not read.buffer.constant for axis in axes)
 
 
 def _side(axis: Axis) -> int:

@@ -48,7 +48,16 @@ def tiles(kernel: Rowwise | Scan, bucket: Bucket) -> list[Tile]:
         rows = max(rows, 2 * ADJACENT_ROWS)
     shares = (32, 64) if kernel.chains_lookups else (256, 128, 512, 1024)
     shapes = ((rows * more, share) for more in (1, 4) for share in shares)
-    return [_tile(kernel, rows, width, share, bucket.is_open) for rows, share in shapes]
+    return _looping(kernel, bucket) + [_tile(kernel, rows, width, share, bucket.is_open) for rows, share in shapes]
+
+
+def _looping(kernel: Rowwise | Scan, bucket: Bucket) -> list[Tile]:
+    """For one reduction of many rows. Small blocks that loop hide one another's ends, and leave few lanes idle."""
+    if isinstance(kernel, Scan) or kernel.per_element or len(find(kernel, Reduction)) != 1 or bucket.is_open:
+        return []
+    tile = Tile(32, 32, 4, False, along=0) if kernel.has_adjacent_rows else Tile(2, 512, 4, False)
+    suits = bounds(volume(kernel.rows))[0] >= 2 * _MANY_ROWS and 2 < bucket.columns / tile.columns <= 32
+    return [tile] * suits
 
 
 def _tile(kernel: Rowwise | Scan, rows: int, width: int, per_warp: int, is_open: bool) -> Tile:

@@ -62,6 +62,7 @@ class WgslBackend:
             wide_comparison=3,
             parallel_scatters=True,
             tiny_product=512,
+            reduces_one_column=True,
             buckets={
                 "columns": (rowwise.SHORT_ROW, 4096),
                 "batch": (16, 256),

@@ -13,7 +13,13 @@ from ostinato._compiler.context import Context
 from ostinato._compiler.schedule.attention import schedule_attention
 from ostinato._compiler.schedule.buckets import Scheduler
 from ostinato._compiler.schedule.outlining import arguments_of, with_parameters, with_size_table
-from ostinato._compiler.schedule.products import is_tiny, schedule_cell, schedule_product, schedule_with_prologue
+from ostinato._compiler.schedule.products import (
+    as_dot_products,
+    is_tiny,
+    schedule_cell,
+    schedule_product,
+    schedule_with_prologue,
+)
 from ostinato._compiler.schedule.reductions import schedule_reduction
 from ostinato._compiler.schedule.scans import schedule_scan
 from ostinato._dtypes import DType
@@ -73,9 +79,10 @@ def _cases(kernel: Kernel, scheduler: Scheduler) -> Sequence[Case]:
         case Scan():
             return schedule_scan(kernel, scheduler)
         case Contraction() | QuantizedMatMul():
-            if scheduler.backend.can_tile(kernel) and not is_tiny(kernel, scheduler.hardware):
-                return schedule_product(kernel, scheduler)
-            return _cases(kernel.decomposed(), scheduler)
+            if not scheduler.backend.can_tile(kernel) or is_tiny(kernel, scheduler.hardware):
+                return _cases(kernel.decomposed(), scheduler)
+            rows = as_dot_products(kernel, scheduler.hardware)
+            return schedule_reduction(rows, scheduler) if rows else schedule_product(kernel, scheduler)
         case WithPrologue():
             return schedule_with_prologue(kernel, scheduler)
         case Attention():

@@ -69,6 +69,15 @@ def is_tiny(kernel: Product, hardware: Hardware) -> bool:
     return isinstance(kernel, Contraction) and bool(kernel.batch) and 0 < work <= hardware.tiny_product
 
 
+def as_dot_products(kernel: Product, hardware: Hardware) -> Rowwise | None:
+    """A product with one column, as a reduction of each row. Most of any tile would be empty."""
+    if not (hardware.reduces_one_column and isinstance(kernel, Contraction)) or kernel.columns or kernel.left.mask:
+        return None
+    if not kernel.depth or find(kernel.stores, Reduction):
+        return None
+    return Rowwise(kernel.decomposed().stores, kernel.batch + kernel.rows, kernel.depth, False)
+
+
 def schedule_with_prologue(kernel: WithPrologue, scheduler: Scheduler) -> list[Case]:
     """The kernel that would store the left operand is skipped for few rows, so those cannot take a later case."""
     rows = volume(kernel.product.rows)

@@ -306,8 +306,10 @@ def _best_rounds(size: int, count: int, rows: int, costs: _Costs) -> _Choice:
         yield span, 3 * costs.launch + rows * size * (min(span, size) * costs.comparison + PROBE_COST)
         while runs > 1:
             width, fan = min(span, count), min(fan, runs)
-            latency = 2 * costs.launch + width.bit_length() * costs.launch // PROBES_PER_LAUNCH
-            yield fan, latency + rows * runs * width * PROBE_COST * ((fan - 1) * width.bit_length() + 1)
+            latency = width.bit_length() * costs.launch // PROBES_PER_LAUNCH
+            work = rows * runs * width * PROBE_COST * ((fan - 1) * width.bit_length() + 1)
+            # With one other run, an item's rank is no reduction, and so joins the kernel that places it.
+            yield fan, (1 if fan == 2 else 2) * costs.launch + latency + work
             runs, span = -(-runs // fan), span * fan
 
     plans = (tuple(zip(*rounds(*each))) for each in itertools.product(SORT_BLOCKS, MERGE_FANS))
