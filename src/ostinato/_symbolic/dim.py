@@ -25,6 +25,7 @@ from ostinato._symbolic.term import Term, postorder
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
 Range: TypeAlias = tuple[int, int]
+Order: TypeAlias = tuple[str, int, int, int]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 T = TypeVar("T")
@@ -146,10 +147,13 @@ class Atom(Symbolic):
     It must not depend on what else the process has compiled. Age decides only between atoms with an opaque field.
     """
 
-    order: ClassVar[tuple[str, int, int, int]]
+    order: ClassVar[Order]
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.order = self._order()  # type: ignore[misc]
+
+    def _order(self) -> Order:
         depth, structure = 0, list[int]()
         for field in self.fields if all(map(isinstance, self.fields, itertools.repeat(_STRUCTURAL))) else ():
             if isinstance(field, str):
@@ -161,7 +165,7 @@ class Atom(Symbolic):
                     depth = max(depth, atom.order[1] + 1)
                     structure.append(atom.order[2])
             structure.append(0)
-        self.order = getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)  # type: ignore[misc]
+        return getattr(self, "name", "~"), depth, hash(tuple(structure)), next(_serial)
 
 
 class Symbol(Atom):

@@ -103,4 +103,4 @@ def _settle(
 
 def _as_index(code: Emitter, value: Expr, extent: Dim) -> Dim:
     """It is not negative, and extending it with zeros takes no instruction."""
-    return Counter(extent, code.convert(code.evaluate(value.bitcast(DType.uint32))[0], code.machine.index))
+    return code.counter(extent, code.convert(code.evaluate(value.bitcast(DType.uint32))[0], code.machine.index))

@@ -25,6 +25,7 @@ from ostinato._symbolic.dim import (
     Axis,
     Dim,
     Extremum,
+    Order,
     Position,
     Quotient,
     Terms,
@@ -46,10 +47,13 @@ class Lane(Axis):
 
 
 class Counter(Position):
-    """An index that is in a register."""
+    """An index that is in a register. Each kernel numbers its own from 0, so what is proved for one serves the next."""
 
     is_leaf: ClassVar[bool] = True
-    value: Instruction
+    number: int
+
+    def _order(self) -> Order:
+        return "~", 0, self.number, 0
 
 
 def lane_of(value: object) -> Lane | None:
@@ -64,6 +68,8 @@ class Indexer(Builder):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.known: dict[Term, Instruction] = {}
+        self._counters: dict[tuple[Dim, Instruction], Counter] = {}
+        self._registers: dict[Atom, Instruction] = {}
 
     def forget(self) -> None:
         self.known.clear()
@@ -77,9 +83,15 @@ class Indexer(Builder):
         is_narrow = low > -2 * _SMALL and high < 2 * _SMALL and has_lane(dim)
         return self._sum(terms(dim), DType.int32 if is_narrow else self.machine.index)
 
+    def counter(self, extent: Dim, value: Instruction) -> Counter:
+        """A scalar as an opaque Dim, of which only the extent is known."""
+        counter = self._counters.setdefault((extent, value), Counter(extent, len(self._counters)))
+        self._registers[counter] = value
+        return counter
+
     def named(self, dim: Dim, extent: Dim) -> Dim:
         """Computes a scalar index here, and returns an opaque Dim of which only the extent is known."""
-        return dim if isinstance(dim, int) else Counter(extent, self.index(dim))
+        return dim if isinstance(dim, int) else self.counter(extent, self.index(dim))
 
     def remaining(self, extent: Dim, start: Dim, most: int) -> Dim:
         """`min(extent - start, most)`, the length of one block of an axis, in a form that keeps its known factor."""
@@ -126,7 +138,7 @@ class Indexer(Builder):
             yield 0
         else:
             with self.repeat(self.index(start), self.index(stop)) as counter:
-                yield Counter(extent, counter)
+                yield self.counter(extent, counter)
 
     def _condition(self, condition: Dim) -> Instruction:
         """Compares the part that changes most often with the rest, which can then be hoisted or stay scalar."""
@@ -167,7 +179,7 @@ class Indexer(Builder):
 
     def _atom(self, atom: Atom) -> Instruction:
         if type(atom) is Counter:
-            return atom.value
+            return self._registers[atom]
         match atom:
             case Lane(width=width):
                 return self.constant(np.arange(width), DType.int32)

@@ -88,7 +88,7 @@ def nest(code: Emitter, axes: Axes) -> Iterator[dict[Axis, Dim]]:
 
 def own_part(code: Emitter) -> tuple[Dim, Dim]:
     """Which part of the work this call does, and how many there are."""
-    part, parts = (Counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS))
+    part, parts = (code.counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS))
     return part, parts
 
 

@@ -175,7 +175,7 @@ def _following(code: Emitter, index: dict[Axis, Dim], advances: Instruction | No
         if axis is not outermost:
             wraps = code.apply(Op.EQUAL, place, code.index(axis.extent))
             place, carry = code.apply(Op.SELECT, wraps, code.index(0), place), code.convert(wraps, code.machine.index)
-        following[axis] = Counter(axis.extent, place)
+        following[axis] = code.counter(axis.extent, place)
     return following
 
 
