@@ -39,7 +39,7 @@ def test_a_compile_leaves_no_terms_behind(provider):
         session(mlp(), provider).run(None, rows(3))
         while gc.collect():
             pass
-        counts.append(len(term._instances))
+        counts.append(sum(issubclass(type(each), term.Interned) for each in gc.get_objects()))
     assert counts[2] <= counts[1]
 
 

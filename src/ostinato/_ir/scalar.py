@@ -107,6 +107,9 @@ class Apply(Expr):
         shorter = _shortcut(dtype, op, operands) if Const in kinds or op in _SHORTENED_WITHOUT_CONSTANTS else None
         return Apply(dtype, op, operands) if shorter is None else shorter
 
+    def _operands(self) -> tuple[Term, ...]:
+        return self.operands
+
     def __repr__(self) -> str:
         return f"{self.op.name.lower()}({', '.join(map(str, self.operands))})"
 

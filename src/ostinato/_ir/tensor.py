@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,10 +45,8 @@ _LITERAL_SIZE = 16
 _LITERAL_TERMS = 48
 
 
-class Value(metaclass=Interned):
+class Value(Interned):
     """A vertex of the graph. Its operands are the values in its fields, and those that its expressions load."""
-
-    fields: ClassVar[tuple[Any, ...]]
 
     def __post_init__(self) -> None:
         # Cached now, while the operands' results are cached too, so that a deep graph needs no recursion.
@@ -58,7 +56,7 @@ class Value(metaclass=Interned):
     def whole_operands(self) -> list[Value]:
         """The operands that it takes as they are stored, rather than element by element."""
         items = [item for field in self.fields for item in (field if isinstance(field, tuple) else (field,))]
-        return [item for item in items if type(type(item)) is Interned and isinstance(item, Value)]
+        return [item for item in items if isinstance(item, Value)]
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:

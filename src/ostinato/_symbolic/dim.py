@@ -260,8 +260,11 @@ class Polynomial(Operation):
     def simplified(cls, *fields: Any) -> Dim:
         return total(product(factors) * coefficient for factors, coefficient in fields[0])
 
-    def _operands(self) -> list[Term]:
-        return [atom for factors, _ in self.terms for atom in factors]
+    def _operands(self) -> tuple[Term, ...]:
+        atoms: Monomial = ()
+        for factors, _ in self.terms:
+            atoms += factors
+        return atoms
 
     def rebuilt(self, changes: Mapping[Term, Any]) -> Dim:
         summands: list[tuple[Monomial, int]] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
@@ -9,7 +10,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from functools import cache
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 
-from ostinato._dataclasses import dataclass
+from ostinato._dataclasses import dataclass, from_template
 
 T = TypeVar("T")
 Leaf = TypeVar("Leaf", bound="Term")
@@ -17,86 +18,93 @@ Vertex = TypeVar("Vertex", bound=Hashable)
 
 
 class _Entry(weakref.ref[Any]):
-    """An instance in the table. A WeakValueDictionary, whose methods are Python, takes a tenth of a compile."""
+    """An instance in its class's table. A WeakValueDictionary, whose methods are Python, takes a tenth of a compile."""
 
-    __slots__ = ("key",)
-    key: tuple[object, ...]
+    __slots__ = ("fields",)
+    fields: tuple[object, ...]
 
 
-_instances: dict[tuple[object, ...], _Entry] = {}
+# Both `setdefault` and `forget` are atomic, so threads that race get the same instance.
+_CONSTRUCTOR = """
+def __new__(cls, {parameters}):
+    fields = ({parameters})
+    if (entry := instances.get(fields)) is not None and (self := entry()) is not None:
+        return self
+    created = allocate(cls)
+    created.fields = ({attributes}) = fields
+    created.__post_init__()
+    entry = Entry(created, forget)
+    entry.fields = fields
+    while (self := instances.setdefault(fields, entry)()) is None:
+        forget(entry)
+    return self
+"""
+
 _class_numbers = itertools.count()
-# Looking a class up here is several times quicker than `isinstance`, which calls a metaclass.
-_term_classes: set[type] = set()
-
-
-def _forget(entry: _Entry, table: object = _instances, remove: Any = _remove_dead_weakref) -> None:
-    """Leaves a live entry that has taken this one's place. The defaults outlast the module's globals at exit."""
-    remove(table, entry.key)
 
 
 @dataclass_transform(eq_default=False)
-class Interned(type):
-    """Hash-consing: makes a class a dataclass with one instance per value, whose `fields` are a tuple too.
+class Interned:
+    """Hash-consing: each subclass is a dataclass with one instance per value, whose `fields` are a tuple too.
 
-    Equality is then identity, which costs nothing at any depth, and common subexpressions merge as they are built. Each
-    class has a `bit` of its own, and its `lineage` is the mask of that bit and those of its bases.
+    Equality is then identity, which costs nothing at any depth, and common subexpressions merge as they are built. This
+    is no metaclass, since one would slow down each `isinstance` and each `match`.
     """
 
-    __match_args__: tuple[str, ...]
+    __match_args__: ClassVar[tuple[str, ...]]
+    fields: ClassVar[tuple[Any, ...]]
+    _instances: ClassVar[dict[tuple[object, ...], _Entry]]
 
-    def __init__(cls, *definition: Any) -> None:
-        super().__init__(*definition)
-        dataclass(eq=False, repr=False)(cls)  # type: ignore[arg-type]
-        cls.bit = 1 << next(_class_numbers)
-        cls.lineage = sum(base.bit for base in cls.__mro__ if isinstance(base, Interned))
+    def __init_subclass__(cls) -> None:
+        dataclass(init=False, eq=False, repr=False)(cls)
+        cls._instances = {}
+        cls.__new__ = staticmethod(_constructor(cls))  # type: ignore[method-assign]
 
-    def __call__(cls, *fields: Any, **named: Any) -> Any:
-        if named or len(fields) != len(cls.__match_args__):
-            fields = cls._completed(fields, named)
-        key = (cls, *fields)
-        entry = _instances.get(key)
-        if entry is not None and (instance := entry()) is not None:
-            return instance
-        created: Any = object.__new__(cls)  # type: ignore[arg-type]
-        created.fields = fields
-        created.__init__(*fields)
-        entry = _Entry(created, _forget)
-        entry.key = key
-        # Both steps are atomic, so threads that race get the same instance.
-        while (instance := _instances.setdefault(key, entry)()) is None:
-            _forget(entry)
-        return instance
-
-    def _completed(cls, fields: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        """Adds the fields that are given by name, or have a default."""
-        rest = [named.pop(name) if name in named else getattr(cls, name) for name in cls.__match_args__[len(fields) :]]
-        if named or len(fields) > len(cls.__match_args__):
-            raise TypeError(f"{cls.__name__} has the fields {cls.__match_args__}")
-        return *fields, *rest
+    def __post_init__(self) -> None:
+        """Runs once for each instance."""
 
 
-class Term(metaclass=Interned):
+def _constructor(cls: type[Interned]) -> Callable[..., Any]:
+    def forget(entry: _Entry, instances: object = cls._instances, remove: Any = _remove_dead_weakref) -> None:
+        """Leaves a live entry that has taken this one's place. The defaults outlast the module's globals at exit."""
+        remove(instances, entry.fields)
+
+    names = cls.__match_args__
+    parameters, attributes = ("".join(f"{owner}_{k}, " for k in range(len(names))) for owner in ("", "created."))
+    scope = {"instances": cls._instances, "allocate": object.__new__, "Entry": _Entry, "forget": forget}
+    function = from_template(_CONSTRUCTOR.format(parameters=parameters, attributes=attributes), names, scope)
+    function.__qualname__ = cls.__qualname__
+    defaults = (each.default for each in dataclasses.fields(cls))  # type: ignore[arg-type]
+    function.__defaults__ = tuple(each for each in defaults if each is not dataclasses.MISSING)
+    return function
+
+
+class Term(Interned):
     """A tree whose `children` are the terms in its fields, including those in nested tuples.
 
-    `kinds` is a bit mask of the classes of all the terms in it, so that a search can skip most subtrees.
+    Each class has a `bit` of its own, and its `lineage` is the mask of that bit and those of its bases. `kinds` joins
+    the lineages of all the terms in a tree, so that a search can skip most subtrees.
     """
 
     is_leaf: ClassVar[bool] = False
-    fields: ClassVar[tuple[Any, ...]]
+    bit: ClassVar[int] = 1
+    lineage: ClassVar[int] = 1
     children: ClassVar[tuple[Term, ...]]
     kinds: ClassVar[int]
 
     def __init_subclass__(cls) -> None:
-        _term_classes.add(cls)
+        super().__init_subclass__()
+        cls.bit = 2 << next(_class_numbers)
+        cls.lineage = sum(base.bit for base in cls.__mro__ if issubclass(base, Term))
 
     def __post_init__(self) -> None:
-        children, kinds = () if self.is_leaf else tuple(self._operands()), type(self).lineage
+        children, kinds = () if self.is_leaf else self._operands(), self.lineage
         for child in children:
             kinds |= child.kinds
         self.children, self.kinds = children, kinds  # type: ignore[misc]
 
-    def _operands(self) -> list[Term]:
-        return terms_in(self.fields)
+    def _operands(self) -> tuple[Term, ...]:
+        return tuple(terms_in(self.fields))
 
     def rebuilt(self, changes: Mapping[Term, Any]) -> Any:
         """With some of its children changed."""
@@ -114,9 +122,9 @@ class Term(metaclass=Interned):
 def terms_in(value: object) -> list[Term]:
     found: list[Term] = []
     for item in value if isinstance(value, tuple) else (value,):
-        if (kind := type(item)) in _term_classes:
+        if isinstance(item, Term):
             found.append(item)
-        elif issubclass(kind, tuple) and item:
+        elif isinstance(item, tuple) and item:
             found += terms_in(item)
     return found
 
@@ -148,7 +156,7 @@ def walk(value: object) -> list[Term]:
 
 def find(value: object, kind: type[T]) -> list[T]:
     bits = _bits_of(kind)  # type: ignore[arg-type]
-    return [term for term in _holding(value, bits) if type(term).lineage & bits]  # type: ignore[misc]
+    return [term for term in _holding(value, bits) if term.lineage & bits]  # type: ignore[misc]
 
 
 @cache
@@ -158,7 +166,7 @@ def _bits_of(kind: Any) -> int:
 
 def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
     """The first that `find` would give, of a class of leaves. It follows only the path there."""
-    candidates: Iterable[Any] = (value,) if type(value) in _term_classes else terms_in(value)
+    candidates: Iterable[Any] = (value,) if isinstance(value, Term) else terms_in(value)
     found: Any = None
     while candidates:
         for term in candidates:
@@ -170,7 +178,7 @@ def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
     return found
 
 
-def transform(value: T, rule: Callable[[Term], object], kind: Interned | None = None) -> T:
+def transform(value: T, rule: Callable[[Term], object], kind: type[Term] | None = None) -> T:
     """Rebuilds from the leaves up, putting `rule(term)` in the place of each rebuilt term.
 
     If the rule changes only one `kind` of term, naming it spares the parts that hold none.
@@ -189,8 +197,8 @@ def substitute(value: T, replacements: Mapping[Any, object]) -> T:
     """Makes all the replacements at once. What is put in is not searched again."""
     bits = 0
     for old in replacements:
-        if type(old) in _term_classes:
-            bits |= type(old).bit
+        if isinstance(old, Term):
+            bits |= old.bit
     changes: dict[Term, object] = {}
     is_kept = changes.keys().isdisjoint
     for term in _holding(value, bits, replacements):
@@ -207,13 +215,12 @@ def substitute(value: T, replacements: Mapping[Any, object]) -> T:
 
 def _holding(value: object, bits: int, closed: Container[Term] = ()) -> list[Term]:
     """As `postorder`, for the terms that contain one of the classes in `bits`. It does not enter `closed` terms."""
-    if type(value) in _term_classes:
-        root: Any = value
-        if not root.kinds & bits:
+    if isinstance(value, Term):
+        if not value.kinds & bits:
             return []
-        if not root.children or root in closed:
-            return [root]
-        path, terms = [root], iter(root.children)
+        if not value.children or value in closed:
+            return [value]
+        path, terms = [value], iter(value.children)
     else:
         path, terms = [], iter(terms_in(value))
     order: dict[Term, None] = {}
@@ -243,12 +250,12 @@ def _folded_away(term: Term, rebuilt: object, changes: Mapping[Term, object]) ->
 
 def _look_up(value: Any, changes: Mapping[Term, object]) -> Any:
     if not isinstance(value, tuple):
-        return changes.get(value, value) if type(value) in _term_classes else value
+        return changes.get(value, value) if isinstance(value, Term) else value
     items = []
     for item in value:
-        if (kind := type(item)) in _term_classes:
+        if isinstance(item, Term):
             item = changes.get(item, item)
-        elif issubclass(kind, tuple):
+        elif isinstance(item, tuple) and item:
             item = _look_up(item, changes)
         items.append(item)
     return tuple(items)

@@ -15,7 +15,7 @@ from typing import TypeVar
 from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.accesses import as_expr
 from ostinato._codegen.vector.emitter import Emitter
-from ostinato._codegen.vector.indices import Counter, Lane
+from ostinato._codegen.vector.indices import Lane
 from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import shared, sweep
 from ostinato._dtypes import DType

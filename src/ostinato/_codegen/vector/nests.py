@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
 from ostinato._codegen.vector.emitter import Emitter
-from ostinato._codegen.vector.indices import Counter, Lane
+from ostinato._codegen.vector.indices import Lane
 from ostinato._codegen.vector.loops import Code, Type
 from ostinato._ir.kernel import Axes, Read, Store
 from ostinato._ir.loops import can_coalesce
@@ -88,7 +88,9 @@ def nest(code: Emitter, axes: Axes) -> Iterator[dict[Axis, Dim]]:
 
 def own_part(code: Emitter) -> tuple[Dim, Dim]:
     """Which part of the work this call does, and how many there are."""
-    part, parts = (code.counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS))
+    part, parts = (
+        code.counter(MAX_SIZE, code.pure(name, Type(code.machine.index))) for name in (Code.PART, Code.PARTS)
+    )
     return part, parts
 
 

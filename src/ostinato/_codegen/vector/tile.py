@@ -14,7 +14,6 @@ from operator import add
 
 from ostinato._codegen.vector.dots import SUMS
 from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
-from ostinato._codegen.vector.indices import Counter
 from ostinato._codegen.vector.loops import Instruction
 from ostinato._codegen.vector.nests import Vector, merged, nest, sweep
 from ostinato._dataclasses import dataclass

@@ -81,7 +81,7 @@ class _Structures:
             return tuple([self[each] for each in field])
         return self._known[field] if isinstance(field, Value | Term) else (field,)
 
-    def _structure(self, item: Value | Term) -> Hashable:
+    def _structure(self, item: Value | Term) -> object:
         if isinstance(item, Const):
             return item.dtype
         if isinstance(item, Tensor) and contents_of(item) is not None:
