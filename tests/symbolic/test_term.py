@@ -12,7 +12,7 @@ INDEX = Extremum(True, Quotient(ROW, 3), N)
 
 def test_a_term_is_one_instance_however_its_fields_are_given():
     assert Symbol("N", 0) is Symbol(low=0, name="N") is replace(Symbol("M"), name="N") is N
-    with pytest.raises(TypeError, match="Symbol.*lowest"):
+    with pytest.raises(TypeError, match=r"Symbol.*lowest"):
         Symbol("N", lowest=0)
 
 

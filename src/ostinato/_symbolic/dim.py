@@ -307,6 +307,12 @@ def terms(dim: Dim) -> Terms:
     return (((), operator.index(dim)),) if dim else ()
 
 
+def without_constant(dim: Dim) -> tuple[Terms, int]:
+    """The terms that have factors, and the constant."""
+    own = terms(dim)
+    return (own[:-1], own[-1][1]) if own and not own[-1][0] else (own, 0)
+
+
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     return dim if isinstance(dim, int) else dim.evaluate(values)
 
@@ -395,7 +401,7 @@ def never(condition: Dim) -> bool:
 def _prove(condition: Dim, steps: int) -> bool:
     """Replaces one atom after another by its worst case, until interval arithmetic decides the condition."""
     low, high = bounds(condition)
-    if low >= 0 or high < 0 or not steps:
+    if low >= 0 or high < 0 or not steps or _is_range_exact(condition):
         return low >= 0
     atoms = (atom for factors, _ in terms(condition) for atom in factors if not isinstance(atom, Symbol))
     atom = max(atoms, key=_urgency, default=None)
@@ -416,6 +422,17 @@ def _prove(condition: Dim, steps: int) -> bool:
             if _prove(rest * divisor + slope * worst + divisor - 1, steps - 1):
                 return True
     return _prove(rest + slope * atom.range[not rising], steps - 1)
+
+
+def _is_range_exact(dim: Dim) -> bool:
+    """Whether it is linear in atoms that take their values independently."""
+    for factors, _ in terms(dim):
+        if len(factors) > 1:
+            return False
+        for atom in factors:
+            if isinstance(atom, Operation) or (isinstance(atom, Position) and not isinstance(atom.extent, int)):
+                return False
+    return True
 
 
 def _urgency(atom: Atom) -> tuple[bool, bool, bool]:
@@ -454,10 +471,8 @@ def _sum(a: Symbolic, b: Dim) -> Dim:
     if type(b) is not int:
         return _polynomial(terms(a) + terms(b))
     # A constant is the last term, so nothing needs sorting.
-    own = terms(a)
-    if not own[-1][0]:
-        own, b = own[:-1], b + own[-1][1]
-    return _of_terms((*own, ((), b)) if b else own)
+    own, constant = without_constant(a)
+    return _of_terms((*own, ((), constant + b)) if constant + b else own)
 
 
 @memoized
@@ -476,26 +491,38 @@ def _product(a: Symbolic, b: Dim) -> Dim:
 @memoized
 def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """`whole` and `rest`, such that `dividend == whole * divisor + rest`, by cancelling leading terms."""
-    whole: Dim = 0
-    rest = dividend
-    for leading, scale in terms(divisor)[:1]:
-        while parts := [
-            (_without(factors, leading), coefficient // scale)
-            for factors, coefficient in terms(rest)
-            if coefficient % scale == 0 and all(factors.count(atom) >= leading.count(atom) for atom in leading)
-        ]:
-            step = _polynomial(parts)
-            if len(terms(divisor)) == 1:
-                return step, rest - step * divisor
-            whole, rest = whole + step, rest - step * divisor
+    if not (divisors := terms(divisor)):
+        return 0, dividend
+    whole, rest = _divided(dividend, *divisors[0])
+    if len(divisors) == 1:
+        return whole, rest
+    step, rest = whole, dividend
+    while step != 0:
+        rest -= step * divisor
+        step = _divided(rest, *divisors[0])[0]
+        whole += step
     return whole, rest
 
 
-def _without(factors: Monomial, divisor: Monomial) -> Monomial:
-    kept = list(factors)
+def _divided(dividend: Dim, monomial: Monomial, scale: int) -> tuple[Dim, Dim]:
+    """The quotient of the terms that one term divides, and the others."""
+    whole, rest = [], []
+    for term in terms(dividend):
+        factors, coefficient = term
+        if coefficient % scale == 0 and (left := _without(factors, monomial)) is not None:
+            whole.append((left, coefficient // scale))
+        else:
+            rest.append(term)
+    return (_polynomial(whole), _of_terms(tuple(rest))) if whole else (0, dividend)
+
+
+def _without(factors: Monomial, divisor: Monomial) -> Monomial | None:
     for atom in divisor:
-        kept.remove(atom)
-    return tuple(kept)
+        if atom not in factors:
+            return None
+        place = factors.index(atom)
+        factors = factors[:place] + factors[place + 1 :]
+    return factors
 
 
 @memoized
@@ -509,7 +536,7 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim:
     whole, rest = _long_division(dividend, divisor)
     if rest == 0 or _below(rest, divisor):
         return whole
-    offset = dict(terms(rest)).get((), 0)
+    offset = without_constant(rest)[1]
     if isinstance(divisor, int) and (carry := offset // divisor):
         return whole + carry + _quotient(rest - carry * divisor, divisor)
     if isinstance(inner := rest - offset, Quotient):

@@ -12,58 +12,75 @@ from dataclasses import field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ostinato._codegen.vector.loops import ADDRESS, NOTHING, Block, Code, If, Instruction, Loop, Machine, Type
+from ostinato._codegen.vector.loops import NOTHING, Block, Code, If, Instruction, Loop, Machine, Type
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.operators import COMPARISONS, Op
+from ostinato._symbolic.memo import memoized
 
 _MAY_FAULT = frozenset({Code.LOAD, Code.LOAD_PAIRS, Code.GATHER, Code.STORE})
 
 
 @dataclass
 class _Scope:
+    """`homes` says, for each depth at which an instruction's operands may be ready, to which scope it is hoisted.
+
+    One that may fault stays within the scope at depth `guarded`.
+    """
+
     block: Block
-    is_loop: bool
+    homes: list[int]
+    guarded: int
     added: list[tuple[object, ...]] = field(default_factory=list)
+
+    def inner(self, statement: Loop | If) -> _Scope:
+        """An instruction leaves an `If` only to leave a loop."""
+        depth = len(self.homes)
+        if isinstance(statement, Loop):
+            return _Scope(statement.body, [*self.homes, depth], self.guarded)
+        return _Scope(statement.body, [*(depth if home == depth - 1 else home for home in self.homes), depth], depth)
 
 
 class Builder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.body: Block = []
-        self._scopes = [_Scope(self.body, is_loop=False)]
-        self._depths: dict[Instruction, int] = {}
+        self._scopes = [_Scope(self.body, [0], 0)]
         self._available: dict[tuple[object, ...], Instruction] = {}
         self._integers: dict[tuple[int, DType], Instruction] = {}
-
-    def depth(self, value: Instruction) -> int:
-        """How many loops and conditionals enclose a value."""
-        return self._depths[value]
 
     def pure(self, code: Op | Code, type: Type, *operands: Instruction, detail: object = None) -> Instruction:
         """Adds an instruction whose result depends on its operands alone."""
         key = code, type, operands, detail
         if (instruction := self._available.get(key)) is not None:
             return instruction
-        depth = self._lifted(max(map(self._depths.__getitem__, operands)), code in _MAY_FAULT) if operands else 0
-        instruction = self._available[key] = self._place(Instruction(code, type, operands, detail), depth)
-        self._scopes[depth].added.append(key)
+        current = self._scopes[-1]
+        ready = current.guarded if code in _MAY_FAULT else 0
+        for operand in operands:
+            if operand.depth > ready:
+                ready = operand.depth
+        depth = current.homes[ready] if operands else 0
+        instruction = self._available[key] = Instruction(code, type, operands, detail, depth)
+        scope = self._scopes[depth]
+        scope.block.append(instruction)
+        scope.added.append(key)
         return instruction
 
     def ordered(self, code: Code, *operands: Instruction, type: Type = NOTHING, detail: object = None) -> Instruction:
         """Adds an instruction that is neither merged nor hoisted."""
-        return self._place(Instruction(code, type, operands, detail), len(self._scopes) - 1)
+        instruction = Instruction(code, type, operands, detail, len(self._scopes) - 1)
+        self._scopes[-1].block.append(instruction)
+        return instruction
 
     def constant(self, values: ArrayLike, dtype: DType) -> Instruction:
         if type(values) is not int:
-            return self._constant(values, dtype)
-        if (values, dtype) not in self._integers:
-            self._integers[values, dtype] = self._constant(values, dtype)
-        return self._integers[values, dtype]
+            return self._constant(np.asarray(values).astype(dtype.numpy).tobytes(), dtype)
+        if (known := self._integers.get((values, dtype))) is None:
+            known = self._integers[values, dtype] = self._constant(_bits_of(values, dtype), dtype)
+        return known
 
-    def _constant(self, values: ArrayLike, dtype: DType) -> Instruction:
-        array = np.asarray(values).astype(dtype.numpy)
-        return self.pure(Code.CONSTANT, Type(dtype, array.size), detail=array.tobytes())
+    def _constant(self, bits: bytes, dtype: DType) -> Instruction:
+        return self.pure(Code.CONSTANT, Type(dtype, len(bits) // dtype.itemsize), detail=bits)
 
     def splat(self, value: Instruction, lanes: int) -> Instruction:
         if value.type.lanes != 1 or lanes <= 1:
@@ -74,13 +91,14 @@ class Builder:
 
     def apply(self, code: Op | Code, *operands: Instruction) -> Instruction:
         """An operation lane by lane, on any mix of scalars and vectors."""
-        last = operands[-1].type
-        lanes = max([operand.type.lanes for operand in operands])
-        if lanes > 1:
-            operands = tuple([each if each.type.lanes == lanes else self.splat(each, lanes) for each in operands])
-        if code in COMPARISONS:
-            return self.pure(code, Type(DType.bool, lanes), *operands)
-        return self.pure(code, last if last.lanes == lanes or last == ADDRESS else Type(last.dtype, lanes), *operands)
+        type = operands[-1].type
+        for operand in operands:
+            if operand.type.lanes != type.lanes:
+                lanes = max([each.type.lanes for each in operands])
+                operands = tuple([self.splat(each, lanes) for each in operands])
+                type = operands[-1].type
+                break
+        return self.pure(code, Type(DType.bool, type.lanes) if code in COMPARISONS else type, *operands)
 
     def convert(self, value: Instruction, dtype: DType, op: Op = Op.CAST) -> Instruction:
         return value if value.type.dtype is dtype else self.pure(op, Type(dtype, value.type.lanes), value)
@@ -90,8 +108,7 @@ class Builder:
 
     @contextmanager
     def repeat(self, start: Instruction, stop: Instruction) -> Iterator[Instruction]:
-        loop = Loop(Instruction(Code.COUNTER, start.type), start, stop)
-        self._depths[loop.counter] = len(self._scopes)
+        loop = Loop(Instruction(Code.COUNTER, start.type, depth=len(self._scopes)), start, stop)
         with self._inside(loop):
             yield loop.counter
 
@@ -117,22 +134,14 @@ class Builder:
     @contextmanager
     def _inside(self, statement: Loop | If) -> Iterator[None]:
         self.forget()
-        self._scopes.append(_Scope(statement.body, isinstance(statement, Loop)))
+        self._scopes.append(self._scopes[-1].inner(statement))
         yield
         for key in self._scopes.pop().added:
             del self._available[key]
         self._scopes[-1].block.append(statement)
         self.forget()
 
-    def _lifted(self, depth: int, may_fault: bool) -> int:
-        """The scope for an instruction whose operands are ready at `depth`. It leaves an `If` only to leave a loop."""
-        if may_fault:
-            depth = max(depth, *(index for index, scope in enumerate(self._scopes) if not scope.is_loop))
-        while depth + 1 < len(self._scopes) and not self._scopes[depth + 1].is_loop:
-            depth += 1
-        return depth
 
-    def _place(self, instruction: Instruction, depth: int) -> Instruction:
-        self._scopes[depth].block.append(instruction)
-        self._depths[instruction] = depth
-        return instruction
+@memoized
+def _bits_of(number: int, dtype: DType) -> bytes:
+    return np.asarray(number).astype(dtype.numpy).tobytes()

@@ -34,6 +34,7 @@ from ostinato._symbolic.dim import (
     known_factor,
     less_than,
     terms,
+    without_constant,
 )
 from ostinato._symbolic.term import Term, first_leaf
 
@@ -68,11 +69,13 @@ class Indexer(Builder):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.known: dict[Term, Instruction] = {}
+        self._rows: dict[tuple[Instruction, Terms, int], Instruction] = {}
         self._counters: dict[tuple[Dim, Instruction], Counter] = {}
         self._registers: dict[Atom, Instruction] = {}
 
     def forget(self) -> None:
         self.known.clear()
+        self._rows.clear()
 
     def evaluate(self, *values: Expr) -> list[Instruction]:
         raise NotImplementedError
@@ -102,9 +105,15 @@ class Indexer(Builder):
 
     def address(self, base: Instruction, offset: Dim, itemsize: int) -> Instruction:
         """Adds the outer loops' terms first, so that they are hoisted out of the inner loops, and the constant last."""
-        for part in self._parts(terms(offset), self.machine.index):
-            base = self.pure(Code.ADVANCE, ADDRESS, base, part, detail=itemsize)
-        return base
+        varying, constant = without_constant(offset)
+        if (row := self._rows.get(key := (base, varying, itemsize))) is None:
+            for part in self._parts(varying, self.machine.index):
+                base = self._advanced(base, part, itemsize)
+            row = self._rows[key] = base
+        return self._advanced(row, self.constant(constant, self.machine.index), itemsize) if constant else row
+
+    def _advanced(self, base: Instruction, steps: Instruction, itemsize: int) -> Instruction:
+        return self.pure(Code.ADVANCE, ADDRESS, base, steps, detail=itemsize)
 
     def holds(self, mask: Iterable[Dim]) -> Instruction | None:
         """Whether all the conditions hold, or None if there are none."""
@@ -113,7 +122,7 @@ class Indexer(Builder):
     def all_of(self, conditions: Iterable[Instruction | None]) -> Instruction | None:
         if not (present := list(filter(None, conditions))):
             return None
-        present.sort(key=lambda each: (each.type.lanes, self.depth(each)))
+        present.sort(key=lambda each: (each.type.lanes, each.depth))
         return reduce(lambda a, b: self.apply(Op.AND, a, b), present)
 
     def live(self, lane: Lane | None) -> Instruction | None:
@@ -162,7 +171,7 @@ class Indexer(Builder):
     def _parts(self, summands: Terms, dtype: DType) -> list[Instruction]:
         products = [self._product(factors, coefficient, dtype) for factors, coefficient in summands]
         if len(products) > 1:
-            products.sort(key=lambda part: (part.code is Code.CONSTANT, part.type.lanes, self._depths[part]))
+            products.sort(key=lambda part: (part.code is Code.CONSTANT, part.type.lanes, part.depth))
         return products
 
     def _product(self, factors: tuple[Atom, ...], coefficient: int, dtype: DType) -> Instruction:
@@ -174,26 +183,25 @@ class Indexer(Builder):
         values = [self.convert(self._atom(factor), dtype) for factor in factors]
         if coefficient != 1:
             values.insert(0, self.constant(coefficient, dtype))
-        values.sort(key=lambda value: (value.type.lanes, self.depth(value)))
+        values.sort(key=lambda value: (value.type.lanes, value.depth))
         return reduce(lambda a, b: self.apply(Op.MULTIPLY, a, b), values)
 
     def _atom(self, atom: Atom) -> Instruction:
         if type(atom) is Counter:
             return self._registers[atom]
-        match atom:
-            case Lane(width=width):
-                return self.constant(np.arange(width), DType.int32)
-            case Size(position):
-                table = self.pure(Code.ARGUMENT, ADDRESS, detail=SIZES)
-                return self.pure(Code.LOAD, Type(DType.int32), self.address(table, position, 4))
-            case Computed(_, value):
-                return self.evaluate(value)[0]
-        if atom not in self.known:
-            self.known[atom] = self._compound(atom)
-        return self.known[atom]
+        if (value := self.known.get(atom)) is None:
+            value = self.known[atom] = self._compound(atom)
+        return value
 
     def _compound(self, atom: Atom) -> Instruction:
         match atom:
+            case Size(position):
+                table = self.pure(Code.ARGUMENT, ADDRESS, detail=SIZES)
+                return self.pure(Code.LOAD, Type(DType.int32), self.address(table, position, 4))
+            case Lane(width=width):
+                return self.constant(np.arange(width), DType.int32)
+            case Computed(_, value):
+                return self.evaluate(value)[0]
             case Extremum(greatest, first, second):
                 return self.apply(Op.MAX if greatest else Op.MIN, *self._alike(first, second))
             case Quotient(dividend, divisor) if always(dividend):

@@ -109,10 +109,13 @@ class Code(Enum):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Instruction:
+    """`depth` is how many loops and conditionals enclose it."""
+
     code: Op | Code
     type: Type
     operands: tuple[Instruction, ...] = ()
     detail: Any = None
+    depth: int = 0
 
 
 @dataclass(eq=False)
