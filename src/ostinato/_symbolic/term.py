@@ -60,8 +60,6 @@ class Interned:
         cls._instances = {}
         cls.__new__ = staticmethod(_constructor(cls))  # type: ignore[method-assign]
 
-    __hash__ = object.__hash__
-
     def __post_init__(self) -> None:
         """Runs once for each instance."""
 

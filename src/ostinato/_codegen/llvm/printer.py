@@ -5,7 +5,18 @@ from __future__ import annotations
 from ostinato._codegen.llvm.architectures import Architecture
 from ostinato._codegen.llvm.dots import DotPrinter
 from ostinato._codegen.llvm.operators import Operand, constant, suffix, type_name
-from ostinato._codegen.vector.loops import NOTHING, Block, Code, Function, If, Instruction, Loop, Type, Variable
+from ostinato._codegen.vector.loops import (
+    ADDRESS,
+    NOTHING,
+    Block,
+    Code,
+    Function,
+    If,
+    Instruction,
+    Loop,
+    Type,
+    Variable,
+)
 from ostinato._dtypes import DType
 from ostinato._ir.operators import Op
 from ostinato._plan.plan import Program
@@ -41,6 +52,8 @@ class _Printer(DotPrinter):
     def loop(self, loop: Loop) -> None:
         counter, before = self.fresh(loop.counter.type), self.label
         entering = self.assigned(loop.body)
+        is_hot = _is_hot(loop, bool(entering))
+        hidden = self.hide_addresses(loop.body) if is_hot and not self._is_arm else {}
         carried = {each: self.fresh(each.type) for each in entering}
         head = f"loop{counter.text[2:]}"
         self.line(f"br label %{head}")
@@ -49,8 +62,9 @@ class _Printer(DotPrinter):
         place, self.operands[loop.counter] = len(self.lines), counter
         self.variables |= carried
         self.block(loop.body)
+        self.operands |= hidden
         following = self.assign(counter.type, f"add nsw {counter}, 1")
-        if not _is_hot(loop, bool(carried)):
+        if not is_hot:
             # Hides the counter from strength reduction, which would take two thirds of LLVM's time and gain nothing.
             following = self.call(counter.type, f"llvm.expect.{suffix(counter.type)}", following, "i64 0")
         more = self.assign(Type(DType.bool), f"icmp ne {following}, {self.operands[loop.stop].text}")
@@ -64,6 +78,16 @@ class _Printer(DotPrinter):
         self.lines[place:place] = [self.indent + self.merge(*each, before) for each in merges]
         self.indent = self.indent[:-2]
         self.start(f"{head}.end")
+
+    def hide_addresses(self, body: Block) -> dict[Instruction, Operand]:
+        """Freezes those that a loop takes from outside, and returns them as they were.
+
+        Strength reduction would otherwise try every way to regroup their terms. ARM's addressing modes gain from that.
+        """
+        used = (each for statement in body if isinstance(statement, Instruction) for each in statement.operands)
+        outer = {each: self.operands[each] for each in used if each.type == ADDRESS and each in self.operands}
+        self.operands |= {each: self.assign(ADDRESS, f"freeze {address}") for each, address in outer.items()}
+        return outer
 
     def choice(self, choice: If) -> None:
         entering = self.assigned(choice.body)
