@@ -9,6 +9,7 @@ import pytest
 import ostinato.genai as og
 from benchmarks.decode.case import Case
 from benchmarks.decode.export import export
+from ostinato import profiler
 from ostinato._generation.lane import Lane
 from tests.generation.models import (
     END,
@@ -165,6 +166,18 @@ def test_a_text_does_not_keep_starting_the_collector():
     while not made.is_done():
         made.generate_next_token()
     assert len(made.get_sequence(0)) == 600 and gc.get_stats()[0]["collections"] - before <= 1
+
+
+def test_a_profile_that_begins_in_the_middle_of_a_text_sees_the_next_step(tmp_path):
+    made = generator(opened(), prompt_of(5), max_length=40)
+    for _ in range(4):
+        made.generate_next_token()
+    profile = profiler.start(str(tmp_path / "steps"))
+    made.generate_next_token()
+    profiler.finalize(profile)
+    assert "matmul" in (tmp_path / "steps.hatchet").read_text()
+    finish(made)
+    assert made.get_sequence(0).tolist() == greedy("grouped", prompt_of(5), 40)
 
 
 def test_the_next_generator_takes_over_the_records():

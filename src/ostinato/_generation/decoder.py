@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ostinato import _profiler
 from ostinato._dtypes import Array
 from ostinato._generation.caches import Caches
 from ostinato._generation.choice import CANDIDATES, LONGER_TEXT, NOISE, PARENTS, SCORES, SETTING_NAMES, SETTINGS, Rules
@@ -104,7 +105,8 @@ class Decoder:
         self._reserve(length)
         self.logits_after = 0
         is_next, pair = count == 1 and self.caches.length == length - 1, self._prepared.pop(length, None)
-        if pair and is_next and not self.caches.is_rescaled_between(length - 1, length):
+        # A profile watches only the general path, and may have begun since these were prepared.
+        if pair and is_next and not (_profiler.is_on or self.caches.is_rescaled_between(length - 1, length)):
             self._run([pair[0]], length, pair[1])
         else:
             self._run(self._calls_up_to(length, count), length, self._chooser.call(self._choice_shapes(length, count)))
