@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from ostinato._devices.cpu.suppression import suppress
 from ostinato._runtime.host.selection import unique
+from ostinato._runtime.host.suppression import in_numpy
 from tests.compiler.ops.nodes import check, integers, node, words
 from tests.support import agree, build, normal
 
@@ -57,6 +59,16 @@ def test_suppression_of_many_boxes_with_tied_scores(shape, most, overlap, floor)
 def test_non_max_suppression(centred):
     limits = np.array([20]), np.float32([0.2]), np.float32([0.1])
     check("NonMaxSuppression", abs(normal(2, 200, 4)), normal(2, 3, 200), *limits, center_point_box=centred)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 17), (1, 2, 900), (3, 9, 200)])
+@pytest.mark.parametrize("settings", [(2**40, 0.3, None, 0), (9, 0.0, 0.0, 1), (70, 0.1, -np.inf, 0), (5, 1.0, 1.5, 1)])
+def test_a_browser_suppresses_what_native_code_does(shape, settings):
+    boxes, scores = np.round(normal(shape[0], shape[2], 4) * 4), np.round(normal(*shape), 1)
+    for number, odd in enumerate([np.nan, np.inf, -np.inf, -0.0], 1):
+        boxes.ravel()[number::41], scores.ravel()[number::13] = odd, odd
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(suppress(boxes, scores, *settings), in_numpy(boxes, scores, *settings))
 
 
 def test_unique_orders_bfloat16_where_numpy_has_only_its_bits():

@@ -1,4 +1,4 @@
-"""Greedy suppression of overlapping boxes, for all images and classes at once.
+"""Greedy suppression of overlapping boxes. It is native code, but in a browser NumPy takes all groups at once.
 
 A group is one class of one image. The groups take their candidates by rank, in windows that double, so a group that
 reaches its limit early never looks at most of its boxes. Lists of candidates are rows of a matrix, padded with -1.
@@ -7,6 +7,10 @@ That takes some hundred calls of NumPy for a window. With few groups or few cand
 """
 
 from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -26,13 +30,26 @@ _MOST_SCORES = 1 << 32
 def non_max_suppression(
     boxes: Array, scores: Array, most: Array | None, overlap: Array | None, floor: Array | None, *, centred: int
 ) -> Array:
-    limit, allowed = (0 if each is None else each.item() for each in (most, overlap))
+    limit, allowed = 0 if most is None else most.item(), 0 if overlap is None else overlap.item()
     if not 0 <= allowed <= 1:
         raise ValueError(f"iou_threshold must be from 0 to 1, but is {allowed}")
     if scores.size > _MOST_SCORES:
         raise ValueError(f"there are {scores.size} scores, and the limit is {_MOST_SCORES}. Run smaller batches.")
     if limit <= 0 or not scores.size:
         return np.zeros((0, 3), np.int64)
+    return _implementation()(boxes, scores, limit, allowed, None if floor is None else floor.item(), centred)
+
+
+@cache
+def _implementation() -> Callable[..., Array]:
+    if sys.platform == "emscripten":
+        return in_numpy
+    from ostinato._devices.cpu.suppression import suppress
+
+    return suppress
+
+
+def in_numpy(boxes: Array, scores: Array, limit: int, allowed: float, floor: float | None, centred: int) -> Array:
     _, classes, count = scores.shape
     groups, places = _ranked(scores, floor)
     images = groups // classes
@@ -44,13 +61,13 @@ def non_max_suppression(
     return np.stack([images[kept], groups[kept] % classes, places[kept]], axis=1).astype(np.int64)
 
 
-def _ranked(scores: Array, floor: Array | None) -> tuple[Array, Array]:
+def _ranked(scores: Array, floor: float | None) -> tuple[Array, Array]:
     """The group and the box of each candidate: by group, then best first, then by box.
 
     The three make one integer, since NumPy sorts those ten times as fast as it sorts indices stably.
     """
     flat, count = scores.ravel().astype(np.float32, copy=False), scores.shape[-1]
-    passing = np.arange(flat.size) if floor is None else np.flatnonzero(flat > floor.item())
+    passing = np.arange(flat.size) if floor is None else np.flatnonzero(flat > floor)
     # Subtracting from 0 leaves no negative zero, and NaN ranks last.
     bits = np.fmin(0 - flat[passing], np.float32(np.inf)).view(np.int32)
     order = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)
