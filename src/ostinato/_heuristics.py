@@ -127,9 +127,8 @@ STEPS_IN_FLIGHT = 4
 SORT_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 MERGE_FANS = (2, 4, 8, 16, 32)
 SELECTION_CHUNKS = (4, 8, 16, 32, 64)
-# For this many items or more of a row, NumPy's vectorised sort is worth ending a segment for. The few hundred that a
-# detector picks take a small share of its time.
-MIN_HOST_SORT = 500
+# For this many items or more of a row, NumPy's vectorised sort is worth ending a segment for.
+MIN_HOST_SORT = 128
 # It selects among about this many in the time of one more call.
 HOST_CALL_ITEMS = 1 << 15
 # In comparisons: a load or a store at an index that was computed.

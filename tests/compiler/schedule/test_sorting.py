@@ -55,11 +55,20 @@ def test_every_device_keeps_ties_in_order(provider, length, k, fixed):
 
 def test_the_cpu_leaves_only_long_sorts_to_numpy():
     x = np.round(normal(3, 1100) * 3) + np.float32(0)
-    for k, on_host in (5, 0), (500, 1), (1099, 1):
+    for k, on_host in (100, 0), (128, 1), (1099, 1):
         opened = session(model(f"y, u = TopK(x, [{k}])", {"x": x}))
         for rows in (x, x[:0], x):
             np.testing.assert_array_equal(opened.run(None, {"x": rows})[1], stable_top(rows, k)[1])
         assert len(opened.stats()["host_nodes"]) == on_host
+
+
+@pytest.mark.parametrize("length", [300, 40_000])
+def test_numpy_serves_any_k_with_one_plan(length):
+    x = np.round(normal(2, length) * 30) + np.float32(0)
+    opened = session(model("y, u = TopK(x, k)", {"x": x, "k": np.int64([1])}, fixed=[0, 1]))
+    for k in (3, 0, 299, length // 4, length):
+        np.testing.assert_array_equal(opened.run(None, {"x": x, "k": np.int64([k])})[1], stable_top(x, k)[1])
+    assert opened.stats()["compiles"] == 1
 
 
 @pytest.mark.parametrize("device", TARGETS)

@@ -76,7 +76,7 @@ def least_items(key: Element, shape: Shape, count: Dim, hardware: Hardware) -> T
     def item(row: Shape, i: Dim) -> Expr:
         return key(row, i).astype(DType.int64) << 32 | scalar(i, DType.int64)
 
-    is_hosted = hardware.shares_host and isinstance(count, int) and count >= MIN_HOST_SORT
+    is_hosted = hardware.shares_host and typical(count) >= MIN_HOST_SORT
     sorter = (_HostSorter if is_hosted else _Sorter)(
         shape[:-1], count, _Costs(hardware.launch_operations, hardware.wide_comparison)
     )
@@ -213,7 +213,11 @@ class _HostSorter(_Sorter):
     def sorted(self, item: Element, size: Dim) -> Tensor:
         items = tabulate(DType.int64, (*self.batch, size), lambda *index: item(index[:-1], index[-1]))
         kind = DType.int64, (*self.batch, self.count)
-        return Result(*kind, HostCall((items,), (), (kind,), "least", Attributes({"count": self.count})), 0)
+        if isinstance(self.count, int):
+            call = HostCall((items,), (), (kind,), "least", Attributes({"count": self.count}))
+        else:
+            call = HostCall((items, full(DType.int64, (), self.count)), (), (kind,), "least_by_input", Attributes({}))
+        return Result(*kind, call, 0)
 
 
 @dataclass(frozen=True)

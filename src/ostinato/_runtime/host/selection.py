@@ -22,8 +22,13 @@ def unique(x: Array, *, axis: int | None, ascending: int) -> tuple[Array, Array,
 @hosted
 def least(items: Array, *, count: int) -> Array:
     """The `count` least of each row, in order."""
-    is_few = count <= items.shape[-1] // 2
+    is_few = 0 < count <= items.shape[-1] // 2
     return np.sort(np.partition(items, count - 1)[..., :count] if is_few else items)[..., :count]
+
+
+@hosted
+def least_by_input(items: Array, count: Array) -> Array:
+    return least(items, count=count.item())
 
 
 def _comparable(x: Array) -> Array:
