@@ -20,6 +20,7 @@ from ostinato._symbolic.index import stride
 from ostinato._symbolic.term import substitute
 
 _WIDEST_VECTOR = 1024
+_NEIGHBOURS = 32
 _PIECE_LANES = (32, 16, 8, 4, 2, 1)
 
 
@@ -88,10 +89,12 @@ class Accessor(Indexer):
             assert step is not None
             scalars = [self._contiguous(buffer, start + step * i, 1, None) for i in range(lane.extent)]
             return self.pure(Code.PACK, type, *scalars, *[self.constant(0, dtype)] * (lane.width - lane.extent))
-        masks = self._lane_mask(mask, lane)
         if step == 1:
-            return self._access(buffer, Code.LOAD, type, self.element(buffer, start), *masks)
-        base, offsets = self._spread(buffer, offset)
+            conditions = uniform(term.mask)
+            address = self._element_if(buffer, start, self.holds([each for each in conditions if not has_lane(each)]))
+            masks = self._lane_mask(self.holds([each for each in conditions if has_lane(each)]), lane)
+            return self._access(buffer, Code.LOAD, type, address, *masks)
+        masks, (base, offsets) = self._lane_mask(mask, lane), self._spread(buffer, offset)
         if masks or self.machine.has_gather:
             return self._access(buffer, Code.GATHER, type, base, offsets, *masks)
         # Spelled out, the lanes' offsets can be hoisted, and LLVM does not first widen them to a vector of addresses.
@@ -117,10 +120,16 @@ class Accessor(Indexer):
         return shuffled(self, loaded, picks)
 
     def _contiguous(self, buffer: Buffer, offset: Dim, lanes: int, condition: Instruction | None) -> Instruction:
-        address = self.element(buffer, offset)
-        if condition:
-            address = self.apply(Op.SELECT, condition, address, self.zeros(_WIDEST_VECTOR))
+        address = self._element_if(buffer, offset, condition)
         return self._access(buffer, Code.LOAD, Type(self._raw(buffer.dtype), lanes), address)
+
+    def _element_if(self, buffer: Buffer, offset: Dim, condition: Instruction | None) -> Instruction:
+        """An element's address, or else that of zeros. Neighbours, such as a window's taps, share the choice."""
+        if not condition:
+            return self.element(buffer, offset)
+        near = (dict(terms(offset)).get((), 0) + _NEIGHBOURS // 2) % _NEIGHBOURS
+        chosen = self.apply(Op.SELECT, condition, self.element(buffer, offset - near), self.zeros(_WIDEST_VECTOR))
+        return self.address(chosen, near, buffer.dtype.itemsize)
 
     def _access(self, buffer: Buffer, code: Code, type: Type, *operands: Instruction) -> Instruction:
         return self.ordered(code, *operands, type=type) if buffer in self._written else self.pure(code, type, *operands)
