@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -111,7 +112,11 @@ def average_pool(
         ends = (-slide.before, slide.size + slide.after) if count_include_pad else (0, slide.size)
         return maximum(slide.taps_between(stop, *ends), 1)
 
-    return tabulate(x.dtype, sums.shape, lambda *index: sums[index] / product(map(count, window, index[2:])))
+    def mean(*index: Dim) -> Expr:
+        first, *others = (scalar(each, DType.int32) for each in map(count, window, index[2:]))
+        return sums[index] / math.prod(others, start=first).astype(sums.dtype)
+
+    return tabulate(x.dtype, sums.shape, mean)
 
 
 def sum_pool(x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **geometry: Any) -> Tensor:
