@@ -116,15 +116,22 @@ def interleaving(dtype, channels):
     return Pointwise((make.store(value, i, c, dtype=dtype), make.store(value, c, i, dtype=dtype)), (i, c))
 
 
-def borders(length):
+def borders(length, dtype=FLOAT):
     """Rows that are padded with a number, with their ends, and with their mirror images."""
     make, row, i = Buffers(), Axis(2, "row"), Axis(length + 13, "i")
-    source, j = make.new(FLOAT, 2 * length), i - 10
+    source, j = make.new(dtype, 2 * length), i - 10
     edge, mirror = (maximum(minimum(place, length - 1), 0) for place in (j, maximum(j, -j)))
-    values = [within(inside_of([j], [length]), read(source, row * length + j), 7.0)]
+    values = [within(inside_of([j], [length]), read(source, row * length + j), 7)]
     values += [read(source, row * length + place) for place in (edge, mirror)]
     stores = [make.store(value, row, i) for value in values]
     return Pointwise((*stores, make.store(values[1], row, i, mask=(j - 1,))), (row, i))
+
+
+def narrow_parts(dtype):
+    """Each row is copied from one of two sources."""
+    make, row, i = Buffers(), Axis(3, "row"), Axis(n, "i")
+    first, rest = read(make.new(dtype, n), i, (-row,)), read(make.new(dtype, 2 * n), (row - 1) * n + i, (row - 1,))
+    return Pointwise((make.store(within([-row], first, rest), row, i, dtype=dtype),), (row, i))
 
 
 def many_parts():
@@ -393,6 +400,10 @@ KERNELS = {
     "quadruples": (interleaving(DType.int64, 4), [21]),
     "borders": (borders(n), [1, 3, 35, 9000]),
     "known_borders": (borders(70), [0]),
+    "borders_of_bytes": (borders(n, DType.uint8), [1, 3, 9, 35, 9000]),
+    "parts_of_bytes": (narrow_parts(DType.int8), [0, 7, 141]),
+    "parts_of_halves": (narrow_parts(HALF), [61]),
+    "parts_of_flags": (narrow_parts(DType.bool), [77]),
     "many_parts": (many_parts(), [1, 2100]),
     "gathered_columns": (gathered_columns(), [0, 1030]),
     "gather": (gather(256), [0, 37]),

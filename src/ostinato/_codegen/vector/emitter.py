@@ -107,6 +107,8 @@ class Emitter(Accessor):
             return self.convert(operands[0], term.dtype, term.op)
         if term.op is Op.ROUND_FLOAT16 and self.machine.has_float16:
             return self.convert(self.convert(operands[0], DType.float16), term.dtype)
+        if term.op is Op.SELECT and (narrow := _before_widening(operands[1:])):
+            return self.convert(self.apply(Op.SELECT, operands[0], *narrow), term.dtype)
         return self.apply(term.op, *operands)
 
     def _check(self, term: Checked) -> None:
@@ -116,6 +118,13 @@ class Emitter(Accessor):
         word = self.pure(Code.ARGUMENT, ADDRESS, detail=FAULT)
         # Storing it again would change nothing, so it is merged and hoisted as a load is.
         self.pure(Code.STORE, NOTHING, word, self.constant(term.code, DType.int32), self.reduce(Op.OR, failed))
+
+
+def _before_widening(values: Sequence[Instruction]) -> list[Instruction] | None:
+    """What they were all cast from, if that is one narrow type. A choice among those may never need to be widened."""
+    sources = [value.operands[0] for value in values if value.code is Op.CAST]
+    dtypes = {source.type.dtype for source in sources}
+    return sources if len(sources) == len(values) and len(dtypes) == 1 and dtypes.pop().itemsize < 4 else None
 
 
 def _fused(term: Apply) -> tuple[Expr, Expr, Expr] | None:

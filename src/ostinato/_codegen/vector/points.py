@@ -11,8 +11,9 @@ from ostinato._codegen.vector.reductions import is_window, with_own_axes
 from ostinato._codegen.vector.shuffles import is_short
 from ostinato._codegen.vector.transposition import transposable_reads
 from ostinato._dataclasses import dataclass
-from ostinato._ir.kernel import Axes, Read, Reduction, Store
-from ostinato._ir.scalar import Computed
+from ostinato._ir.kernel import Axes, Read, Reduction, Store, free_axes
+from ostinato._ir.operators import Op
+from ostinato._ir.scalar import Apply, Computed
 from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import (
     Axis,
@@ -26,6 +27,7 @@ from ostinato._symbolic.term import find, substitute
 
 # Code that is longer than this is not unrolled.
 MOST_UNROLLED_CYCLES = 64
+_BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SELECT})
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ class Points:
                 if all(step in (0, 1) or (is_short(step) and other in (0, 1)) for step, other in steps):
                     return along, short
         return None
+
+    def packing(self, along: Axis) -> int:
+        """How many vectors fit one register, if it only moves narrow elements or combines their bits."""
+        accesses: list[Store | Read] = [*self.stores, *find(self.stores, Read)]
+        is_dense = all(stride(each.offset, along) in (0, 1) and along not in loops(each.mask) for each in accesses)
+        is_bitwise = all(each.op in _BITWISE for each in find(self.stores, Apply) if along in free_axes(each))
+        if not (is_dense and is_bitwise) or self.steps or self.updates or find(self.stores, Reduction):
+            return 1
+        return max(4 // max(each.buffer.dtype.itemsize for each in accesses if along in loops([each.offset])), 1)
 
     def unrolled(self, axis: Axis) -> Points:
         places = range(evaluate(axis.extent, {}))

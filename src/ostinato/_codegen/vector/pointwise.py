@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ostinato._codegen.vector import costs
+from ostinato._codegen.vector import costs, nests
 from ostinato._codegen.vector.borders import Stores, sweep_split, updates
 from ostinato._codegen.vector.emitter import Emitter
-from ostinato._codegen.vector.nests import nest, shared, sweep
+from ostinato._codegen.vector.nests import nest, shared, sweep, vector
 from ostinato._codegen.vector.points import MOST_UNROLLED_CYCLES, Points
 from ostinato._codegen.vector.reductions import emit_reductions
 from ostinato._codegen.vector.transposition import with_transposed_reads
@@ -64,18 +64,25 @@ def lower(code: Emitter, points: Points) -> Dim:
 def _spans(code: Emitter, points: Points, along: Axis, width: int, cost: Dim) -> Dim:
     """A unit of work is a span of the vector axis."""
     others = tuple(axis for axis in points.axes if axis is not along)
-    unroll = _unroll(points, along, width)
+    packing = points.packing(along) if width > 1 else 1
+    unroll = packing if packing > 1 else _unroll(points, along, width)
     group = width * unroll
     fissioned = _fissioned(points)
     span = group * max(_UNIT_CYCLES * len(fissioned) // (unroll * costs.size_hint(cost)), 1)
     is_whole = bounds(along.extent)[1] <= span * (1 if volume(others) == 1 else 4)
-    shape = *extents(others), 1 if is_whole else ceil_divide(along.extent, span)
-    with shared(code, shape) as (*index, piece):
+    shape = [*extents(others)]
+    # A free row mostly is one piece, and it takes divisions to step any but the last of a shape's axes.
+    place = len(shape) if isinstance(along.extent, int) else max(len(shape) - 1, 0)
+    shape.insert(place, 1 if is_whole else ceil_divide(along.extent, span))
+    with shared(code, shape) as index:
+        piece = index.pop(place)
         count = along.extent if is_whole else code.remaining(along.extent, piece * span, span)
         for some in fissioned:
             for stores, vectors in sweep_split(code, some, along, piece * span, count, width, unroll):
                 stores = substitute(stores, dict(zip(others, index)))
-                _make(code, [substitute(stores, {along: each.places}) for each in vectors], points.steps)
+                is_packed = packing > 1 and vectors == nests.vectors(vectors[0].start, group, width)
+                places = [vector(vectors[0].start, group, group)] if is_packed else vectors
+                _make(code, [substitute(stores, {along: each.places}) for each in places], points.steps)
     return product(shape)
 
 
