@@ -88,6 +88,8 @@ MAX_JOINED_STEPS = 32
 MAX_MASKED_POINTS = 1 << 13
 # Every block of a product reads all that its prologue does.
 MAX_PROLOGUE_OPERANDS = 2
+# A smaller table is not worth the scattered reads of looking it up in a product's packed weights.
+MIN_TIED_BYTES = 1 << 14
 
 # Scheduling
 

@@ -2,8 +2,9 @@ import pytest
 
 from ostinato._cli.application import run_application
 from ostinato._web.entry import PLAYER
-from tests.support import build, mlp, normal
-from tests.web.harness import export, in_node, manifest
+from tests.compiler.test_tied_weights import FEEDS, TIED
+from tests.support import assert_close, build, mlp, normal, reference
+from tests.web.harness import RUN_EACH, export, in_node, manifest
 from tests.web.models import DOUBLES, SUM, TEXT
 from tests.web.vite import built_with_vite
 
@@ -79,3 +80,12 @@ def test_vite_can_bundle_a_build(browser, origin, root):
         const x = new Tensor(new Float32Array(2000).fill(21), [1, 2000]);
         document.title = (await session.run({ x })).y.data[7];"""
     assert built_with_vite(browser, origin, root, export(root, SCALE), main) == "42"
+
+
+@pytest.mark.parametrize("name", ["float16", "bytes", "4 bits, rounding"])
+def test_a_tied_table_is_downloaded_once(root, name):
+    model, nbytes, tolerance = TIED[name]
+    folder = export(root, model, "--target", "wasm")
+    assert sum(file.stat().st_size for file in folder.glob("weights-*")) < 1.1 * nbytes
+    got = in_node(folder, RUN_EACH, provider="wasm", feeds=FEEDS, model=None)
+    assert_close(got, [reference(model).run(None, feed) for feed in FEEDS], tolerance)

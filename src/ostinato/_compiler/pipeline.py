@@ -31,6 +31,7 @@ from ostinato._compiler.kernel_passes.horizontal import fuse_horizontally
 from ostinato._compiler.kernel_passes.pointwise import fuse_pointwise
 from ostinato._compiler.kernel_passes.prologue import fuse_prologues
 from ostinato._compiler.kernel_passes.recurrences import loop_recurrences
+from ostinato._compiler.kernel_passes.tied_weights import tie_weights
 from ostinato._compiler.memory import assign_memory
 from ostinato._compiler.ops.inference import inferred_outputs
 from ostinato._compiler.ops.lowering import Lowered, likely_sizes, lower_model, serves
@@ -68,6 +69,7 @@ KERNEL_PASSES: tuple[KernelPass, ...] = (
     fuse_paired_epilogues,
     narrow_to_float16,
     fuse_prologues,
+    tie_weights,
     schedule,
     assign_memory,
 )

@@ -8,8 +8,9 @@ from dataclasses import field
 from functools import partial, reduce
 
 from ostinato._dataclasses import dataclass
-from ostinato._dtypes import Array
+from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Buffer, Kernel, in_symbols
+from ostinato._ir.scalar import Expr
 from ostinato._lazy import cached_property
 from ostinato._symbolic.dim import Dim, Extremum, product
 
@@ -17,6 +18,18 @@ from ostinato._symbolic.dim import Dim, Extremum, product
 Limits = tuple[tuple[Dim, int], ...]
 # For each constant buffer, by position, the function that repacks its flat array into the layout that the tiles read.
 Packings = Mapping[int, Callable[[Array], Array]]
+
+
+@dataclass(frozen=True)
+class ReadablePacking:
+    """A lossless packing. In its result, as a buffer of `dtype`, `read` finds an element by its former offset."""
+
+    pack: Callable[[Array], Array]
+    dtype: DType
+    read: Callable[[Buffer, Dim], Expr]
+
+    def __call__(self, flat: Array) -> Array:
+        return self.pack(flat)
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,10 @@ class Schedule:
 
     parameters: tuple[Buffer, ...]
     cases: tuple[Case, ...]
+
+    @property
+    def packings(self) -> Packings:
+        return {k: pack for case in self.cases for launch in case.launches for k, pack in launch.packings.items()}
 
     @cached_property
     def scratch_bytes(self) -> list[Dim]:

@@ -53,7 +53,7 @@ from ostinato._ir.kernel import (
     Serial,
 )
 from ostinato._ir.operators import Op
-from ostinato._ir.schedule import Launch, Packings
+from ostinato._ir.schedule import Launch, Packings, ReadablePacking
 from ostinato._plan.plan import Program, Variant
 from ostinato._symbolic.dim import MAX_SIZE, Dim
 from ostinato._symbolic.index import volume
@@ -154,7 +154,8 @@ class VectorBackend:
         if winograd := Winograd.of(kernel, scratch):
             return self._winograd(winograd)
         panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
-        packings = {source.position: panels.pack}
+        element = source.dtype if panels.bundle > 1 else panels.dtype
+        packings = {source.position: ReadablePacking(panels.pack, element, panels.read)}
         if panels.bundle == 2:
             copy, wide = with_wide(kernel, "left", DType.int16, scratch)
             return _Stages([("", _tiled(wide, panels, source))], (), packings).after(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,12 +19,14 @@ from ostinato._codegen.vector.panels import stored, stored_type
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
-from ostinato._ir.kernel import Buffer, QuantizedMatMul
+from ostinato._ir.kernel import Buffer, QuantizedMatMul, Read
 from ostinato._ir.scalar import Accumulator, Expr
-from ostinato._ir.schedule import Packings
+from ostinato._ir.schedule import Packings, ReadablePacking
 from ostinato._symbolic.dim import Dim, ceil_divide, evaluate
-from ostinato._symbolic.index import extents, point_at, ravel, volume
+from ostinato._symbolic.index import extents, point_at, ravel, unravel, volume
 from ostinato._symbolic.term import substitute
+
+Words = TypeVar("Words", Array, Expr)
 
 FLOAT = DType.float32
 # The width of a strip.
@@ -104,11 +108,17 @@ class PackedWeights:
 
     @property
     def packings(self) -> Packings:
-        tables = filter(None, (self.kernel.scales, self.kernel.zeros))
-        return {self.kernel.codes.position: self._pack_codes} | {
-            table.position: lambda flat, table=table: self._pack(stored(flat, self._stored_type(table)))
-            for table in tables
-        }
+        def factors(dtype: DType) -> ReadablePacking:
+            read = partial(self._read, length=self.depth // self.kernel.block)
+            return ReadablePacking(lambda flat: self._pack(stored(flat, dtype)), dtype, read)
+
+        codes, *tables = self.kernel.tables
+        packings = {table.position: factors(self._stored_type(table)) for table in tables}
+        return {codes.position: ReadablePacking(self._pack_codes, codes.dtype, self._read_codes), **packings}
+
+    @property
+    def _exchanges(self) -> Sequence[tuple[int, int]]:
+        return _EXCHANGES.get((self.kernel.bits, self.bundle), ())
 
     def _stored_type(self, table: Buffer) -> DType:
         """Scales are a fifth of what a token reads, unless they are exact in half the bits."""
@@ -125,10 +135,22 @@ class PackedWeights:
         words = self._pack(table, self.planes)
         for start in range(0, words.size, _CACHED_WORDS):
             part = words[start : start + _CACHED_WORDS]
-            for distance, middle in _EXCHANGES.get((self.kernel.bits, self.bundle), ()):
-                differences = (part ^ part >> distance) & middle
-                part ^= differences | differences << distance
+            for exchange in self._exchanges:
+                part ^= _flips(part, *exchange)
         return words
+
+    def _read(self, packed: Buffer, offset: Dim, length: int, planes: int = 1) -> Expr:
+        """The element that `_pack` took from an offset, in rows of that `length`."""
+        matrices, steps = self.kernel.matrices, length // planes
+        matrix, column, step, plane = unravel(offset, (matrices, self.columns, steps, planes))
+        index = plane, matrix, column // self.width, step, column % self.width
+        return Read(packed.dtype.compute, (), packed, ravel(index, (planes, matrices, self.strips, steps, self.width)))
+
+    def _read_codes(self, packed: Buffer, offset: Dim) -> Expr:
+        word = self._read(packed, offset, self.depth // self.kernel.per_word, self.planes)
+        for exchange in reversed(self._exchanges):
+            word ^= _flips(word, *exchange)
+        return word
 
     @contextmanager
     def shared(self, code: Emitter, *shape: Dim) -> Iterator[tuple[PackedWeights, list[Dim]]]:
@@ -184,3 +206,9 @@ class PackedWeights:
             code.store(
                 *emit_reductions(code, substitute(stores, {Accumulator(FLOAT): total, self.kernel.column: column}))
             )
+
+
+def _flips(words: Words, distance: int, middle: int) -> Words:
+    """The bits that change if those in `middle` are exchanged with those `distance` above them."""
+    differences = (words ^ words >> distance) & middle
+    return differences | differences << distance

@@ -14,7 +14,7 @@ from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Store
 from ostinato._ir.scalar import masked
 from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, known_factor, less_than, power_of_two, product
-from ostinato._symbolic.index import extents, point_at, ravel, volume
+from ostinato._symbolic.index import extents, point_at, ravel, unravel, volume
 from ostinato._symbolic.term import substitute
 
 _VECTORS = 3
@@ -92,6 +92,15 @@ class Panels:
             part = source[..., panel * width : (panel + 1) * width]
             packed[:, :, panel, :, : part.shape[-1]] = part
         return packed.reshape(-1)
+
+    def read(self, packed: Buffer, offset: Dim) -> Read:
+        """The weight that `pack` took from an offset. A bundle's weights are elements of their own here."""
+        matrices, groups, _, depth, width = self.shape
+        matrix, step, member, group, column = unravel(
+            offset, (matrices, depth, self.bundle, groups, volume(self.columns))
+        )
+        index = matrix, group, column // width, step, column % width, member
+        return Read(packed.dtype.compute, (), packed, ravel(index, (*self.shape, self.bundle)))
 
     def holds_as_is(self, kernel: Contraction) -> bool:
         """Whether the right operand is a single panel already."""

@@ -92,7 +92,7 @@ class WgslBackend:
             return [Launch(kernel if is_split else replace(kernel, part=None), (queries,))]
         if isinstance(kernel, Product):
             product = self._product(kernel)
-            packings = {buffer.position: panels for buffer, panels in product.operands.packings.items()}
+            packings = {each.position: panels.packing(each) for each, panels in product.operands.packings.items()}
             return [Launch(kernel, product.best_tiling(bucket, self.target.architecture)[:1], packings=packings)]
         rest, launches = kernel, []
         buffers: tuple[Buffer, ...] = ()

@@ -15,8 +15,9 @@ from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array
 from ostinato._ir.kernel import Axes, Buffer, Contraction, QuantizedMatMul, Read
 from ostinato._ir.scalar import Expr, masked
+from ostinato._ir.schedule import ReadablePacking
 from ostinato._symbolic.dim import MAX_SIZE, Dim, Symbol, bounds, ceil_divide, less_than, minimum, product, terms, total
-from ostinato._symbolic.index import loops, point_at, ravel, volume
+from ostinato._symbolic.index import loops, point_at, ravel, unravel, volume
 from ostinato._symbolic.term import substitute
 
 # Columns of a panel: a row of it fills a 128-byte line of the cache.
@@ -58,6 +59,16 @@ class Panels:
         padded = np.zeros((batch, depth, panels * width), weights.dtype)
         padded[:, : self.depth, : self.columns] = weights.reshape(batch, self.depth, self.columns)
         return padded.reshape(batch, depth, panels, width).transpose(0, 2, 1, 3).ravel()
+
+    def packing(self, buffer: Buffer) -> ReadablePacking:
+        return ReadablePacking(self, buffer.dtype, self._element)
+
+    def _element(self, packed: Buffer, offset: Dim) -> Read:
+        if self.transposed:
+            batch, column, step = unravel(offset, (self.batch, self.columns, self.depth))
+        else:
+            batch, step, column = unravel(offset, (self.batch, self.depth, self.columns))
+        return self.read(packed, batch, step, column)
 
     def holding(self, buffer: Buffer) -> Buffer:
         return replace(buffer, size=product(self.shape))

@@ -67,10 +67,9 @@ def steps_of(schedule: Schedule, name: str, backend: Backend) -> Steps:
         cases.append(emitted(case, large=False))
         if case.is_final and cases[-1].limits != case.limits:
             cases.append(emitted(case, large=True))
-    packings = {k: pack for case in schedule.cases for launch in case.launches for k, pack in launch.packings.items()}
     reached = _reachable(cases)
     numbers = sorted({number for case in reached for number in case.steps})
-    return Steps(name, [_step(reached, number) for number in numbers], numbers.index(main), packings)
+    return Steps(name, [_step(reached, number) for number in numbers], numbers.index(main), schedule.packings)
 
 
 def likely_programs(steps: Steps, likely: Mapping[str, int]) -> Iterator[Program]:

@@ -5,7 +5,7 @@ It reads the target's `Hardware`, may turn a kernel into several, and asks the b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -22,9 +22,10 @@ from ostinato._compiler.schedule.products import (
 )
 from ostinato._compiler.schedule.reductions import schedule_reduction
 from ostinato._compiler.schedule.scans import schedule_scan
-from ostinato._dtypes import DType
+from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import (
     Attention,
+    Buffer,
     Cell,
     Contraction,
     Fixpoint,
@@ -60,6 +61,14 @@ def schedule(graph: KernelGraph, context: Context) -> KernelGraph:
         return Segment(nodes, tuple(table))
 
     return graph.map_segments(with_schedules)
+
+
+def packings_of(kernel: Kernel, context: Context) -> dict[Buffer, Callable[[Array], Array]]:
+    """How a kernel's weights will be packed, once it is scheduled."""
+    arguments = arguments_of(kernel)
+    outlined = with_size_table(simplify_loops(with_parameters(kernel, arguments)), {})
+    found = schedule_kernel(outlined, Scheduler(context.backend, len(outlined.buffers)))
+    return {arguments[position]: pack for position, pack in found.packings.items()}
 
 
 def schedule_kernel(kernel: Kernel, scheduler: Scheduler) -> Schedule:
