@@ -112,6 +112,8 @@ class Hardware:
     # The most bindings that a kernel may have, and the bytes that each holds.
     max_bindings: int = MAX_SIZE
     binding_bytes: int = 1 << 62
+    # A copy that no kernel makes starts and ends at multiples of this many bytes.
+    copy_alignment: int = 1
     # The upper bounds of the size buckets, each of which gets a tile: for a pointwise kernel's points, a reduction's
     # columns, a product's rows (or its batch, if they are fixed), width and depth, and attention's queries, queries of
     # all heads, and keys.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from ostinato._codegen.backend import backend_for
 from ostinato._compiler.analysis.updates import updated_inputs
 from ostinato._compiler.appending import append_in_place
 from ostinato._compiler.context import Context, Observer
@@ -104,7 +105,7 @@ def compile_model(
     with compiling():
         lowered = draft if draft and (example is None or serves(draft, example)) else lower_model(model, example)
         if APPENDS in target.features:
-            lowered, shared = append_in_place(lowered)
+            lowered, shared = append_in_place(lowered, backend_for(target).hardware)
             example = replace(example or Example({}), shared=shared)
         context, count = Context(target, optimizes, example.shared if example else ()), len(stage_names())
         for done, (name, program) in enumerate(stages(lowered, context, example), 1):

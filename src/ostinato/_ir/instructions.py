@@ -102,6 +102,11 @@ def capacity(group: int) -> Symbol:
     return Symbol(f"<capacity {group}>")
 
 
+def replacement_of(output: str) -> str:
+    """Names the output that stands in for one which appends to an input, and the symbol that is 1 where it does."""
+    return f"<replacement of {output}>"
+
+
 def is_capacity(size: Dim) -> bool:
     return isinstance(size, Symbol) and size.name.startswith("<capacity ")
 

@@ -20,7 +20,7 @@ def to_bytes(document: object) -> bytes:
 
 def web_target(provider: str, architecture: str = "", features: Sequence[str] = ()) -> Target:
     """On WebAssembly, an engine's features change only the binary."""
-    return Target(provider, architecture, (APPENDS,) if provider == "wasm" else tuple(features))
+    return Target(provider, architecture, (APPENDS,) if provider == "wasm" else (APPENDS, *features))
 
 
 def host_nodes(plan: Plan) -> list[Origin]:

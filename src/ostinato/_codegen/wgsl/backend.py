@@ -56,6 +56,7 @@ class WgslBackend:
             max_buffers=10 if "many_bindings" in target.features else 6,
             max_bindings=bindings_allowed(target),
             binding_bytes=PIECE_BYTES,
+            copy_alignment=4,
             flash_decoding=FlashDecoding(queries, query_rows=256, keys=2 * keys, part_keys=keys, parts=32),
             attention_width=attention.WIDEST,
             launch_operations=1 << (16 if target.architecture == SOFTWARE else 20),

@@ -5,7 +5,7 @@ import { Growables } from "./growable.mjs";
 import { LruCache } from "./lru-cache.mjs";
 
 /** @import { Location, Plan, Segment } from "./format.mjs" */
-/** @import { Recording } from "./internal.mjs" */
+/** @import { Dense, Recording } from "./internal.mjs" */
 /** @import { CompiledModel } from "./compiled-model.mjs" */
 /** @import { Binding, Sized } from "./stage.mjs" */
 
@@ -26,7 +26,7 @@ export class Arena {
   #compiled;
   #device;
   #records;
-  /** @type {Map<number, {memory: unknown, capacity: number}>} */
+  /** An input's slot knows the tensor that it was last `fed`. @type {Map<number, {memory: unknown, capacity: number, fed?: WeakSet<Dense>}>} */
   #slots = new Map();
   /** Each segment's table of sizes and fault word. @type {Map<Segment, ControlBlock>} */
   #controlBlocks = new Map();
@@ -53,6 +53,19 @@ export class Arena {
     const memory = this.#device.allocate(capacity);
     this.#slots.set(slot, { memory, capacity });
     return memory;
+  }
+
+  /**
+   * Has a tensor copied into an input's slot, unless it is still there from an earlier run.
+   * @param {number} slot @param {number} capacity @param {Dense} feed @param {(memory: unknown) => Promise<void>} copy
+   */
+  async feed(slot, capacity, feed, copy) {
+    const memory = this.reserve(slot, capacity);
+    const held = /** @type {{fed?: WeakSet<Dense>}} */ (this.#slots.get(slot));
+    if (held.fed?.has(feed)) return;
+    held.fed = undefined;
+    await copy(memory);
+    held.fed = new WeakSet([feed]);
   }
 
   /** @param {Location} location */

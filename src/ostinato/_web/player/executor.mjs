@@ -4,7 +4,7 @@ import { bytesOf, fromKernelBytes, toKernelBytes, volume } from "./dtypes.mjs";
 import { Fault, invalidArgument, OstinatoError } from "./errors.mjs";
 import { explain } from "./interpreter.mjs";
 import { Pacer } from "./pacer.mjs";
-import { requireFit, send, sendPrefix, toOnnxValue } from "./results.mjs";
+import { requireFit, send, toOnnxValue } from "./results.mjs";
 import { topOfClass } from "./sizes.mjs";
 
 /** @import { Arena } from "./arena.mjs" */
@@ -101,17 +101,20 @@ export class Executor {
   async #copyInputs() {
     const { device } = this.#compiled;
     const rows = this.#interpreter.plan.dims;
-    await this.#arena.growables.load(
-      async (name) => /** @type {Dense} */ (await onHost(this.#run.feeds.get(name) ?? null)),
-    );
+    const copyable = async (/** @type {string} */ name) => {
+      const feed = /** @type {Dense} */ (this.#run.feeds.get(name));
+      return feed.onGpu && device.copyFromBuffer ? feed : /** @type {Dense} */ (await onHost(feed));
+    };
+    await this.#arena.growables.load(copyable);
     for (const [name, operand] of this.#interpreter.copied) {
       if (operand.kind !== "stored") continue;
       const feed = /** @type {Dense} */ (this.#run.feeds.get(name));
       const room = feed.dims.map((size, axis) => (rows[operand.shape[axis]][0] === "symbol" ? topOfClass(size) : size));
-      const memory = this.#arena.reserve(Number(operand.location), bytesOf(feed.dtype, room));
-      if (feed.onGpu && device.copyFromBuffer) {
-        device.copyFromBuffer(feed.onGpu.gpuBuffer, memory, bytesOf(feed.dtype, feed.dims));
-      } else device.write(memory, /** @type {Bytes} */ (/** @type {Dense} */ (await onHost(feed)).data));
+      await this.#arena.feed(Number(operand.location), bytesOf(feed.dtype, room), feed, async (memory) => {
+        const { dtype, dims, data, onGpu } = await copyable(name);
+        if (onGpu) device.copyFromBuffer?.(onGpu.gpuBuffer, memory, bytesOf(dtype, dims));
+        else device.write(memory, /** @type {Bytes} */ (data));
+      });
     }
   }
 
@@ -190,29 +193,29 @@ export class Executor {
   /** @param {Sizes} sizes */
   async #collectOutputs(sizes) {
     const { device } = this.#compiled;
+    const { outputs } = this.#interpreter;
+    const prefixes = this.#arena.growables.extensions((name) =>
+      sizes.shape(/** @type {Stored} */ (outputs.get(name)).shape),
+    );
     const wanted = [...this.#run.fetches].map(([name, destination]) => {
-      const operand = /** @type {Operand} */ (this.#interpreter.outputs.get(name));
-      const output = operand.kind === "stored" ? { dtype: operand.dtype, dims: sizes.shape(operand.shape) } : null;
+      const given = sizes.symbols.get(replacementOf(name)) ? replacementOf(name) : name;
+      const [operand, prefix] = [/** @type {Operand} */ (outputs.get(given)), prefixes.get(given)];
+      const output =
+        operand.kind === "stored" ? { dtype: operand.dtype, dims: sizes.shape(operand.shape), prefix } : null;
       return { name, destination, operand, output };
     });
     // Nothing is copied into the caller's memory unless the run has succeeded and every output fits.
-    const { outputs, plan } = this.#interpreter;
-    const mustWait = plan.inPlace.length || wanted.some(({ destination }) => typeof destination !== "string");
-    if (mustWait) await this.#arena.synchronize();
+    if (wanted.some(({ destination }) => typeof destination !== "string")) await this.#arena.synchronize();
     for (const { name, destination, output } of wanted) {
       if (typeof destination !== "string") requireFit(device, name, output, destination);
     }
-    const prefixes = await this.#arena.growables.commit((name) =>
-      sizes.shape(/** @type {Stored} */ (outputs.get(name)).shape),
-    );
-    const sent = wanted.map(({ name, destination, operand, output }) => {
-      const prefix = prefixes.get(name);
-      if (prefix && output) return () => sendPrefix(output.dtype, prefix, destination);
+    const sent = wanted.map(({ destination, operand, output }) => {
       if (operand.kind === "stored" && output)
         return send(device, this.#arena.memory(operand.location), output, destination);
       return async () => toOnnxValue((await this.#gather([operand], sizes))[0]);
     });
     await this.#arena.synchronize();
+    for (const { whole, dims } of prefixes.values()) whole.dims = dims;
     const values = await Promise.all(sent.map((take) => take()));
     return Object.fromEntries(wanted.map(({ name }, place) => [name, values[place]]));
   }
@@ -223,6 +226,11 @@ async function onHost(value) {
   if (Array.isArray(value)) return Promise.all(value.map(onHost));
   if (!value || "keys" in value) return value;
   const { dtype, dims, onGpu, prefix } = value;
-  if (prefix) return { dtype, dims, data: prefix.whole.read(prefix.dims) };
-  return onGpu ? { dtype, dims, data: toKernelBytes(dtype, await onGpu.getData(), volume(dims)) } : value;
+  if (onGpu) return { dtype, dims, data: toKernelBytes(dtype, await onGpu.download(), volume(dims)) };
+  return prefix ? { dtype, dims, data: prefix.whole.read(prefix.dims) } : value;
+}
+
+/** Names what stands in for an output that a branch has not appended to, and the symbol that says so. @param {string} output */
+function replacementOf(output) {
+  return `<replacement of ${output}>`;
 }

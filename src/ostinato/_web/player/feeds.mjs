@@ -3,7 +3,7 @@
 import { bytesOf, roundUp, toKernelBytes, volume } from "./dtypes.mjs";
 import { invalidArgument, listed } from "./errors.mjs";
 import { COPY_SRC } from "./readback.mjs";
-import { arrayName, prefixOf, Tensor } from "./tensor.mjs";
+import { arrayName, sealedContents, Tensor } from "./tensor.mjs";
 
 /** @import { Signature, TensorType, ValueType } from "./format.mjs" */
 /** @import { Dense, Value } from "./internal.mjs" */
@@ -92,12 +92,12 @@ function acceptTensor(subject, tensor, declared) {
   }
   checkShape(subject, dims, declared?.shape ?? []);
   if (tensor.location === "none") throw invalidArgument(`${subject} has been disposed.`);
+  const contents = sealedContents(tensor);
+  if (contents) return contents;
   if (tensor.location === "gpu-buffer") {
     checkBuffer(subject, tensor.gpuBuffer, bytesOf(dtype, dims), COPY_SRC);
-    return { dtype, dims, data: [], onGpu: { gpuBuffer: tensor.gpuBuffer, getData: () => tensor.getData() } };
+    return { dtype, dims, data: [], onGpu: { gpuBuffer: tensor.gpuBuffer, download: () => tensor.getData() } };
   }
-  const prefix = prefixOf(tensor);
-  if (prefix?.dims.join() === dims.join()) return { dtype, dims, data: [], prefix };
   // Its fields may have changed since it was made, or its buffer may have gone to a worker.
   const { data } = new Tensor(dtype, tensor.data, dims);
   return { dtype, dims, data: dtype === "string" ? [...data] : toKernelBytes(dtype, data, volume(dims)) };

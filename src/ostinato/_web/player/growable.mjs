@@ -1,12 +1,16 @@
 // Outputs that append to an input, as a decoder's cache does. Each stays in its slot, so feeding it back copies nothing.
 
 import { bytesOf, volume } from "./dtypes.mjs";
+import { invalidArgument } from "./errors.mjs";
+import { copyToNewBuffer } from "./results.mjs";
+import { gather, scatter } from "./rows.mjs";
 import { powerOfTwo, symbolsIn } from "./sizes.mjs";
 
 /** @import { Arena } from "./arena.mjs" */
 /** @import { Check, Plan, SharedBuffer, Stored } from "./format.mjs" */
 /** @import { Bytes, Dense, Device, Value } from "./internal.mjs" */
 /** @import { Sizes } from "./sizes.mjs" */
+/** @import { OnGpu } from "./tensor.mjs" */
 
 /** The first rows of a growable tensor, which later runs leave as they are. @typedef {{whole: Growable, dims: readonly number[]}} Prefix */
 /** @typedef {SharedBuffer & {input: string, slot: number, dtype: string, capacitySymbol: string}} Pair */
@@ -16,68 +20,93 @@ const MAX_CAPACITY = 2 ** 30;
 
 /** A tensor that is laid out as if its `axis` had the size `capacity`. */
 export class Growable {
-  /** @type {{device: Device, memory: unknown} | null} */
-  #resident;
-  /** The host's copy, once the slot is given up or if the device cannot be read at any time. @type {Bytes | null} */
-  #saved = null;
+  #device;
+  /** Its slot. Once that is given up, a copy of it on the GPU, or null. @type {unknown} */
+  #memory;
+  #isEvicted = false;
+  /** The host's copy, in the same layout, where the device cannot be read at any time. @type {Bytes | null} */
+  #mirror = null;
+  #mirroredRows = 0;
+  /** How many prefixes may yet be asked for on the GPU. */
+  #users = 0;
   #dtype;
   #axis;
 
   /** @param {Device} device @param {unknown} memory @param {Pair} pair @param {number} capacity @param {Dense} start */
-  constructor(device, memory, { dtype, axis }, capacity, { dims, data }) {
-    this.#resident = { device, memory };
+  constructor(device, memory, { dtype, axis }, capacity, { dims, data, onGpu }) {
+    this.#device = device;
+    this.#memory = memory;
     this.#dtype = dtype;
     this.#axis = axis;
     this.capacity = capacity;
     this.dims = dims;
-    device.write(memory, this.#restrided(/** @type {Bytes} */ (data), dims, dims[axis], capacity));
+    const rows = this.rows(dims);
+    if (onGpu) device.copyFromBuffer?.(onGpu.gpuBuffer, memory, bytesOf(dtype, dims), rows);
+    else device.write(memory, scatter(/** @type {Bytes} */ (data), new Uint8Array(this.#span(dims)), rows));
   }
 
-  /** A dense copy of a prefix. @param {readonly number[]} dims */
+  /** A dense copy of a prefix that has been mirrored. @param {readonly number[]} dims */
   read(dims) {
-    return this.#restrided(this.#saved ?? this.#download(), dims, this.capacity, dims[this.#axis]);
+    const [bytes, rows] = [bytesOf(this.#dtype, dims), this.rows(dims)];
+    return this.#mirror ? gather(this.#mirror, bytes, rows) : this.#device.read(this.#memory, bytes, rows);
   }
 
-  /** A run has appended to it. @param {readonly number[]} dims */
-  async extend(dims) {
-    this.dims = dims;
-    const { device } = /** @type {{device: Device}} */ (this.#resident);
-    if (device.isSynchronous) return;
-    const copy = this.#download();
-    await device.finish();
-    this.#saved = copy;
+  /** Starts to download the rows that the host lacks. Call the result once the run has succeeded. @param {readonly number[]} dims */
+  mirror(dims) {
+    if (this.#device.isSynchronous) return () => {};
+    const [axis, first] = [this.#axis, this.#mirroredRows];
+    const rows = this.rows(dims, first);
+    const added = this.#device.read(this.#memory, bytesOf(this.#dtype, dims.with(axis, dims[axis] - first)), rows);
+    return () => {
+      this.#mirror = scatter(added, this.#mirror ?? new Uint8Array(this.#span(dims.with(axis, this.capacity))), rows);
+      this.#mirroredRows = dims[axis];
+    };
   }
 
-  /** Gives up its slot. The copy lives as long as any prefix does. */
+  /** A prefix on the GPU, which gets a buffer of its own when that is first asked for. @param {readonly number[]} dims @returns {OnGpu} */
+  onGpu(dims) {
+    /** @type {OnGpu | undefined} */
+    let own;
+    let isUser = true;
+    const leave = () => {
+      if (isUser && !--this.#users && this.#isEvicted) this.#device.free(this.#memory);
+      isUser = false;
+    };
+    const copied = () => {
+      if (isUser) own = copyToNewBuffer(this.#device, this.#memory, this.#dtype, dims, this.rows(dims));
+      leave();
+      if (!own) throw invalidArgument("the tensor has been disposed.");
+      this.#device.submit?.();
+      return own;
+    };
+    this.#users++;
+    return {
+      get gpuBuffer() {
+        return copied().gpuBuffer;
+      },
+      download: () => copied().download(),
+      dispose: () => (own ? own.dispose?.() : leave()),
+    };
+  }
+
+  /** Gives up its slot. What its prefixes still need is copied, and lives as long as they do. */
   evict() {
-    if (this.#resident?.device.isSynchronous) this.#saved = this.#download();
-    this.#resident = null;
+    const bytes = this.#span(this.dims);
+    if (this.#device.isSynchronous) this.#mirror = this.#device.read(this.#memory, bytes);
+    this.#memory = this.#users ? this.#device.clone?.(this.#memory, bytes) : null;
+    this.#isEvicted = true;
   }
 
-  #download() {
-    const { device, memory } = /** @type {{device: Device, memory: unknown}} */ (this.#resident);
-    return device.read(memory, this.#span(this.dims, this.capacity));
+  /** Where a prefix lies, from one index of the axis on. @param {readonly number[]} dims */
+  rows(dims, first = 0) {
+    const step = bytesOf(this.#dtype, dims.slice(this.#axis + 1));
+    return { offset: first * step, width: (dims[this.#axis] - first) * step, pitch: this.capacity * step };
   }
 
-  /** The bytes up to the last element. @param {readonly number[]} dims @param {number} capacity */
-  #span(dims, capacity) {
-    const [blocks, row] = this.#blocks(dims);
-    return blocks && ((blocks - 1) * capacity + dims[this.#axis]) * row;
-  }
-
-  /** How many blocks of rows there are, and the bytes of a row. @param {readonly number[]} dims */
-  #blocks(dims) {
-    return [volume(dims.slice(0, this.#axis)), bytesOf(this.#dtype, dims.slice(this.#axis + 1))];
-  }
-
-  /** A copy with another capacity. @param {Bytes} source @param {readonly number[]} dims @param {number} from @param {number} to */
-  #restrided(source, dims, from, to) {
-    const [blocks, row] = this.#blocks(dims);
-    const [copy, length] = [new Uint8Array(this.#span(dims, to)), dims[this.#axis] * row];
-    for (let block = 0; length && block < blocks; block++) {
-      copy.set(source.subarray(block * from * row, block * from * row + length), block * to * row);
-    }
-    return copy;
+  /** The bytes up to a prefix's last element. @param {readonly number[]} dims */
+  #span(dims) {
+    const { width, pitch } = this.rows(dims);
+    return volume(dims) && (volume(dims.slice(0, this.#axis)) - 1) * pitch + width;
   }
 }
 
@@ -135,12 +164,12 @@ export class Growables {
     return sizes.extended(values.map(([name, value]) => [name, BigInt(value)]));
   }
 
-  /** Copies in the inputs that are not continued. @param {(input: string) => Promise<Dense>} onHost */
-  async load(onHost) {
+  /** Copies in the inputs that are not continued. @param {(input: string) => Promise<Dense>} copyable */
+  async load(copyable) {
     for (const pair of this.#pairs.filter(({ input }) => !this.#continued.has(input))) {
+      const feed = await copyable(pair.input);
       this.#held.get(pair.input)?.evict();
       this.#held.delete(pair.input);
-      const feed = await onHost(pair.input);
       const capacity = /** @type {number} */ (this.#capacities.get(pair.capacitySymbol));
       const memory = this.#arena.reserve(pair.slot, bytesOf(pair.dtype, feed.dims.with(pair.axis, capacity)));
       this.#held.set(pair.input, new Growable(this.#device, memory, pair, capacity, feed));
@@ -165,15 +194,10 @@ export class Growables {
     return this.#overwrites;
   }
 
-  /** Ends a run that has succeeded. @param {(output: string) => number[]} shapeOf @returns {Promise<Map<string, Prefix>>} By output. */
-  async commit(shapeOf) {
-    const prefixes = new Map(
-      this.#pairs.map(({ input, output }) => {
-        return [output, { whole: /** @type {Growable} */ (this.#held.get(input)), dims: shapeOf(output) }];
-      }),
-    );
-    await Promise.all([...prefixes.values()].map(({ whole, dims }) => whole.extend(dims)));
-    return prefixes;
+  /** What the run's outputs are, if it succeeds. @param {(output: string) => number[]} shapeOf @returns {Map<string, Prefix>} By output. */
+  extensions(shapeOf) {
+    const whole = (/** @type {string} */ input) => /** @type {Growable} */ (this.#held.get(input));
+    return new Map(this.#pairs.map(({ input, output }) => [output, { whole: whole(input), dims: shapeOf(output) }]));
   }
 
   evict() {

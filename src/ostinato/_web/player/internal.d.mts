@@ -4,15 +4,17 @@ import type { CompiledModel } from "./compiled-model.mjs";
 import type { HostCall } from "./format.mjs";
 import type { Prefix } from "./growable.mjs";
 import type { InferenceSession } from "./ostinato.mjs";
+import type { Rows } from "./rows.mjs";
+import type { OnGpu } from "./tensor.mjs";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
 
-/** A tensor as kernels hold it: NumPy's bytes, or strings. One that is on a device has `onGpu` or `prefix` instead. */
+/** A tensor as kernels hold it: NumPy's bytes, or strings. One that is on a device has `onGpu`, `prefix` or both instead. */
 export interface Dense {
   dtype: string;
   dims: readonly number[];
   data: Bytes | string[];
-  onGpu?: { gpuBuffer: GPUBuffer; getData(): Promise<ArrayBufferView> };
+  onGpu?: OnGpu;
   prefix?: Prefix;
 }
 
@@ -48,14 +50,18 @@ export interface Device<Memory = any> {
   /** The offset is in whole words, and the data may change as soon as this returns. */
   write(memory: Memory, data: Bytes, offset?: number): void;
   /** The array is full once the device has finished. */
-  read(memory: Memory, bytes: number): Bytes;
+  read(memory: Memory, bytes: number, rows?: Rows): Bytes;
   record(launches: Launch<Memory>[], sizes: Memory, fault: Memory): Recording | Promise<Recording>;
   finish(): Promise<void>;
   /** Waits for all the work that is queued. `finish` waits only as far as the last read. */
   drain?(): Promise<void>;
   release(): void;
-  copyFromBuffer?(buffer: GPUBuffer, memory: Memory, bytes: number): void;
-  copyToBuffer?(memory: Memory, buffer: GPUBuffer, bytes: number): void;
+  copyFromBuffer?(buffer: GPUBuffer, memory: Memory, bytes: number, rows?: Rows): void;
+  copyToBuffer?(memory: Memory, buffer: GPUBuffer, bytes: number, rows?: Rows): void;
+  /** A copy that outlives the session, until it is freed. */
+  clone?(memory: Memory, bytes: number): Memory;
+  /** Puts the copies so far ahead of what others give the GPU next. */
+  submit?(): void;
   createBuffer?(bytes: number): { gpuBuffer: GPUBuffer; download(): Promise<Bytes> };
 }
 

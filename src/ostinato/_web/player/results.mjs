@@ -4,10 +4,11 @@ import { bytesOf, fromKernelBytes, isPacked, viewBytes } from "./dtypes.mjs";
 import { invalidArgument } from "./errors.mjs";
 import { checkBuffer } from "./feeds.mjs";
 import { COPY_DST } from "./readback.mjs";
-import { lazyTensor, Tensor } from "./tensor.mjs";
+import { sealedTensor, Tensor } from "./tensor.mjs";
 
-/** @import { Prefix } from "./growable.mjs" */
 /** @import { Dense, Device, Value } from "./internal.mjs" */
+/** @import { Rows } from "./rows.mjs" */
+/** @import { OnGpu } from "./tensor.mjs" */
 
 /** Where an output goes: into this tensor, or into a new one in that place. @typedef {Tensor | string} Destination */
 
@@ -36,39 +37,45 @@ export function requireFit(device, name, output, tensor) {
   checkBuffer(subject, tensor.gpuBuffer, bytesOf(dtype, dims), COPY_DST);
 }
 
-/** @param {string} dtype @param {Prefix} prefix @param {Destination} destination */
-export function sendPrefix(dtype, prefix, destination) {
-  const tensor = lazyTensor(dtype, prefix);
-  if (typeof destination === "string") return tensor;
-  viewBytes(destination.data).set(viewBytes(tensor.data));
-  return destination;
-}
-
 /**
  * Starts a copy out of the arena. What it returns gives the tensor, once the device has finished.
  * @param {Device} device @param {unknown} memory @param {Omit<Dense, "data">} output @param {Destination} destination
  * @returns {() => Tensor}
  */
-export function send(device, memory, { dtype, dims }, destination) {
-  const bytes = bytesOf(dtype, dims);
+export function send(device, memory, { dtype, dims, prefix }, destination) {
+  const [bytes, rows] = [bytesOf(dtype, dims), prefix?.whole.rows(dims)];
   if (destination === "gpu-buffer" && device.createBuffer && !isPacked(dtype)) {
-    const { gpuBuffer, download } = device.createBuffer(bytes);
-    destination = Tensor.fromGpuBuffer(gpuBuffer, {
-      dataType: /** @type {any} */ (dtype),
-      dims,
-      download: async () => fromKernelBytes(dtype, await download()),
-      dispose: () => gpuBuffer.destroy(),
-    });
-  }
-  const tensor = typeof destination === "string" ? null : destination;
-  if (tensor?.location === "gpu-buffer") {
-    device.copyToBuffer?.(memory, tensor.gpuBuffer, bytes);
+    const sealed = (/** @type {OnGpu} */ onGpu) => sealedTensor({ dtype, dims, data: [], onGpu, prefix });
+    if (prefix) return () => sealed(prefix.whole.onGpu(dims));
+    const tensor = sealed(copyToNewBuffer(device, memory, dtype, dims));
     return () => tensor;
   }
-  const contents = device.read(memory, bytes);
+  if (typeof destination === "string") {
+    const [data, keepRows] = prefix ? [[], prefix.whole.mirror(dims)] : [device.read(memory, bytes)];
+    return () => {
+      keepRows?.();
+      return sealedTensor({ dtype, dims, data, prefix });
+    };
+  }
+  if (destination.location === "gpu-buffer") {
+    device.copyToBuffer?.(memory, destination.gpuBuffer, bytes, rows);
+    return () => destination;
+  }
+  const contents = device.read(memory, bytes, rows);
   return () => {
-    const data = fromKernelBytes(dtype, contents);
-    if (tensor) viewBytes(tensor.data).set(viewBytes(data));
-    return tensor ?? new Tensor(dtype, data, dims);
+    viewBytes(destination.data).set(viewBytes(fromKernelBytes(dtype, contents)));
+    return destination;
+  };
+}
+
+/** @param {Device} device @param {unknown} memory @param {string} dtype @param {readonly number[]} dims @param {Rows} [rows] @returns {OnGpu} */
+export function copyToNewBuffer(device, memory, dtype, dims, rows) {
+  const bytes = bytesOf(dtype, dims);
+  const { gpuBuffer, download } = /** @type {Required<Device>} */ (device).createBuffer(bytes);
+  device.copyToBuffer?.(memory, gpuBuffer, bytes, rows);
+  return {
+    gpuBuffer,
+    download: async () => fromKernelBytes(dtype, await download()),
+    dispose: () => gpuBuffer.destroy(),
   };
 }

@@ -3,15 +3,19 @@ import { env } from "./env.mjs";
 import { invalidArgument, listed } from "./errors.mjs";
 import { downloadBuffer } from "./readback.mjs";
 
-/** @import { Prefix } from "./growable.mjs" */
+/** @import { Bytes, Dense } from "./internal.mjs" */
 /** @import { Tensor as Declared } from "./ostinato.mjs" */
 
 /** @typedef {{gpuBuffer: GPUBuffer, download(): Promise<any>, dispose?(): void}} OnGpu */
 
 const ON_GPU = Symbol("on the GPU");
-const PREFIX = Symbol("prefix");
-/** The tensors whose data is still in a session's memory. @type {WeakMap<object, Prefix>} */
-const prefixes = new WeakMap();
+const SEALED = Symbol("sealed");
+/**
+ * An output is sealed until the caller asks for its data or its buffer. Nobody can have changed it, so a run need not
+ * copy it, and knows it again by the identity of its contents.
+ * @type {WeakMap<object, {contents: Dense, isFed: boolean}>}
+ */
+const sealed = new WeakMap();
 
 /** @implements {Declared} */
 export class Tensor {
@@ -28,8 +32,8 @@ export class Tensor {
     if (type !== "string" && !ARRAYS.has(type)) {
       throw invalidArgument(`there is no tensor type '${type}'. They are ${listed(["string", ...ARRAYS.keys()])}.`);
     }
-    if (data?.[ON_GPU]) this.#onGpu = data[ON_GPU];
-    else if (data?.[PREFIX]) prefixes.set(this, data[PREFIX]);
+    if (data?.[SEALED]) sealed.set(this, { contents: data[SEALED], isFed: false });
+    if (data?.[SEALED] || data?.[ON_GPU]) this.#onGpu = data[ON_GPU];
     else this.#data = typedData(type, data);
     /** @type {Declared.Type} */
     this.type = type;
@@ -55,22 +59,27 @@ export class Tensor {
 
   /** @returns {Declared.DataLocation} */
   get location() {
-    return this.#data || prefixes.has(this) ? "cpu" : this.#onGpu ? "gpu-buffer" : "none";
+    return this.#data ? "cpu" : this.#onGpu ? "gpu-buffer" : sealed.has(this) ? "cpu" : "none";
   }
 
   get data() {
     this.#requireAlive();
-    const prefix = prefixes.get(this);
-    if (prefix) this.#data = fromKernelBytes(this.type, prefix.whole.read(prefix.dims));
-    // The caller may now change the data, so a run must take it from there.
-    prefixes.delete(this);
-    if (!this.#data) throw invalidArgument("the tensor is on the GPU. Call getData() first.");
+    if (this.location !== "cpu") throw invalidArgument("the tensor is on the GPU. Call getData() first.");
+    const seal = sealed.get(this);
+    if (seal && !this.#data) {
+      const { dtype, dims, prefix } = seal.contents;
+      const bytes = /** @type {Bytes} */ (seal.contents.data);
+      // A run that has not started yet may still need the bytes as they are.
+      this.#data = fromKernelBytes(dtype, prefix?.whole.read(dims) ?? (seal.isFed ? bytes.slice() : bytes));
+    }
+    sealed.delete(this);
     return this.#data;
   }
 
   get gpuBuffer() {
     this.#requireAlive();
     if (this.#data || !this.#onGpu) throw invalidArgument("the tensor is on the CPU, and has no GPU buffer.");
+    sealed.delete(this);
     return this.#onGpu.gpuBuffer;
   }
 
@@ -83,8 +92,9 @@ export class Tensor {
       if (!this.#onGpu) return data;
       this.#data = data;
     }
+    const { data } = this;
     if (releaseData) this.#freeBuffer();
-    return this.data;
+    return data;
   }
 
   /** It shares this tensor's data, or borrows its buffer. @param {readonly number[]} dims @returns {Tensor} */
@@ -99,7 +109,7 @@ export class Tensor {
   dispose() {
     this.#freeBuffer();
     this.#data = undefined;
-    prefixes.delete(this);
+    sealed.delete(this);
   }
 
   #freeBuffer() {
@@ -112,14 +122,17 @@ export class Tensor {
   }
 }
 
-/** One that is copied only if its data is asked for. @param {string} type @param {Prefix} prefix */
-export function lazyTensor(type, prefix) {
-  return new Tensor(type, { [PREFIX]: prefix }, prefix.dims);
+/** @param {Dense} contents */
+export function sealedTensor(contents) {
+  return new Tensor(contents.dtype, { [SEALED]: contents, [ON_GPU]: contents.onGpu }, contents.dims);
 }
 
-/** @param {object} tensor */
-export function prefixOf(tensor) {
-  return prefixes.get(tensor);
+/** For a run to take as they are. Nothing, unless the tensor is sealed and has its own type and shape. @param {Tensor} tensor */
+export function sealedContents(tensor) {
+  const seal = sealed.get(tensor);
+  if (seal?.contents.dtype !== tensor.type || seal.contents.dims.join() !== tensor.dims.join()) return;
+  seal.isFed = true;
+  return seal.contents;
 }
 
 /** Unlike `instanceof`, it knows the arrays of another frame. @param {any} data @returns {string} */

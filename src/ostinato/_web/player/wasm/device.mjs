@@ -1,6 +1,7 @@
 // WebAssembly's device: kernels run at once, on the calling thread and on a pool's workers.
 
 import { messageOf, OstinatoError } from "../errors.mjs";
+import { gather } from "../rows.mjs";
 import { Heap } from "./heap.mjs";
 import { instantiate, withSharedMemory } from "./library.mjs";
 import { Pool } from "./pool.mjs";
@@ -8,6 +9,7 @@ import { Pool } from "./pool.mjs";
 /** @import { Region } from "./heap.mjs" */
 /** @import { Bytes, Device, Launch, Recording } from "../internal.mjs" */
 /** @import { Kernel, Library } from "./library.mjs" */
+/** @import { Rows } from "../rows.mjs" */
 
 const LOCAL_BYTES = 1 << 20;
 const LARGE_BYTES = 8 << 20;
@@ -74,9 +76,9 @@ export class WasmDevice {
     this.#heap.view(address, size).set(data, offset);
   }
 
-  /** @param {Region} region @param {number} bytes */
-  read({ address }, bytes) {
-    return this.#heap.view(address, bytes).slice();
+  /** @param {Region} region @param {number} bytes @param {Rows} [rows] */
+  read({ address, size }, bytes, rows) {
+    return rows ? gather(this.#heap.view(address, size), bytes, rows) : this.#heap.view(address, bytes).slice();
   }
 
   /** @param {Launch<Region>[]} launches @param {Region} sizes @param {Region} fault @returns {Promise<Recording>} */

@@ -51,7 +51,7 @@ class Host {
       case "write":
         return device.write(subject, operands[0], operands[1]);
       case "read":
-        return this.#results.push(device.read(subject, operands[0]));
+        return this.#results.push(device.read(subject, operands[0], operands[1]));
       case "record": {
         const [launches, sizes, fault] = operands;
         for (const launch of launches) launch.buffers = launch.buffers.map(held.get, held);

@@ -4,6 +4,7 @@ import { Mutex } from "../mutex.mjs";
 import { nodeWorker, RemoteWorker } from "../workers.mjs";
 
 /** @import { Bytes, Device, Launch, Recording } from "../internal.mjs" */
+/** @import { Rows } from "../rows.mjs" */
 
 // The queue is sent when it holds this much, so that the worker need not wait for `finish`.
 const BATCH_BYTES = 1 << 20;
@@ -92,11 +93,11 @@ class ProxyDevice {
     this.#queue(["write", memory, copy, offset], copy.length);
   }
 
-  /** @param {number} memory @param {number} bytes */
-  read(memory, bytes) {
+  /** @param {number} memory @param {number} bytes @param {Rows} [rows] */
+  read(memory, bytes, rows) {
     const contents = new Uint8Array(bytes);
     this.#receivers.push((result) => contents.set(result));
-    this.#queue(["read", memory, bytes]);
+    this.#queue(["read", memory, bytes, rows]);
     return contents;
   }
 

@@ -3,12 +3,14 @@
 import { roundUp } from "../dtypes.mjs";
 import { OstinatoError } from "../errors.mjs";
 import { COPY_DST, COPY_SRC, downloadBuffer } from "../readback.mjs";
+import { startsOf } from "../rows.mjs";
 import { connect } from "./connection.mjs";
 import { Queue } from "./queue.mjs";
 import { GpuRecording } from "./recording.mjs";
 
 /** @import { Connection } from "./connection.mjs" */
 /** @import { Bytes, Device, Launch } from "../internal.mjs" */
+/** @import { Rows } from "../rows.mjs" */
 
 /** Memory of any size, as buffers that each fit one binding. @typedef {GPUBuffer[]} Pieces */
 /**
@@ -104,26 +106,42 @@ class WebGpuDevice {
     }
   }
 
-  /** @param {Pieces} pieces @param {number} bytes */
-  read(pieces, bytes) {
-    const data = new Uint8Array(bytes);
-    for (const { piece, size, done } of spans(0, bytes))
-      this.#queue.read(pieces[piece], data.subarray(done, done + size));
+  /** @param {Pieces} pieces @param {number} bytes @param {Rows} [rows] */
+  read(pieces, bytes, rows) {
+    const [data, all] = [new Uint8Array(bytes), spansOfRows(bytes, rows)];
+    for (const [piece, buffer] of pieces.entries()) {
+      const own = all.filter((span) => span.piece === piece);
+      const length = own.reduce((sum, { size }) => sum + size, 0);
+      if (length) this.#queue.read(buffer, data.subarray(own[0].done, own[0].done + length), own);
+    }
     return data;
   }
 
-  /** @param {GPUBuffer} buffer @param {Pieces} pieces @param {number} bytes */
-  copyFromBuffer(buffer, pieces, bytes) {
-    for (const { piece, size, done } of spans(0, roundUp(bytes, 4))) {
-      this.#queue.encoder.copyBufferToBuffer(buffer, done, pieces[piece], 0, size);
+  /** @param {GPUBuffer} buffer @param {Pieces} pieces @param {number} bytes @param {Rows} [rows] */
+  copyFromBuffer(buffer, pieces, bytes, rows) {
+    for (const { piece, offset, size, done } of spansOfRows(bytes, rows)) {
+      this.#queue.encoder.copyBufferToBuffer(buffer, done, pieces[piece], offset, size);
     }
   }
 
-  /** @param {Pieces} pieces @param {GPUBuffer} buffer @param {number} bytes */
-  copyToBuffer(pieces, buffer, bytes) {
-    for (const { piece, size, done } of spans(0, roundUp(bytes, 4))) {
-      this.#queue.encoder.copyBufferToBuffer(pieces[piece], 0, buffer, done, size);
+  /** @param {Pieces} pieces @param {GPUBuffer} buffer @param {number} bytes @param {Rows} [rows] */
+  copyToBuffer(pieces, buffer, bytes, rows) {
+    for (const { piece, offset, size, done } of spansOfRows(bytes, rows)) {
+      this.#queue.encoder.copyBufferToBuffer(pieces[piece], offset, buffer, done, size);
     }
+  }
+
+  /** @param {Pieces} pieces @param {number} bytes */
+  clone(pieces, bytes) {
+    return spansOfRows(bytes).map(({ piece, size }) => {
+      const copy = this.#queue.createBuffer(size, COPY_SRC | COPY_DST);
+      this.#queue.encoder.copyBufferToBuffer(pieces[piece], 0, copy, 0, size);
+      return copy;
+    });
+  }
+
+  submit() {
+    this.#queue.submit();
   }
 
   /** The caller's, so it outlives the session. @param {number} bytes */
@@ -206,4 +224,12 @@ function spans(start, bytes) {
     done += size;
   }
   return found;
+}
+
+/** The same in whole words, for the start of memory or for rows of it. @param {number} bytes @param {Rows} [rows] */
+function spansOfRows(bytes, rows) {
+  if (!rows) return spans(0, roundUp(bytes, 4));
+  return [...startsOf(bytes, rows)].flatMap(([start, before]) =>
+    spans(start, rows.width).map((span) => ({ ...span, done: before + span.done })),
+  );
 }

@@ -65,13 +65,20 @@ export class Queue {
     this.#device.queue.writeBuffer(buffer, offset + whole, last);
   }
 
-  /** @param {GPUBuffer} buffer @param {Bytes} destination @param {() => void} [done] */
-  read(buffer, destination, done) {
-    const length = roundUp(destination.length, 4);
-    const size = roundUp(topOfClass(length), 256);
+  /**
+   * Fills the destination from spans of whole words, one after another.
+   * @param {GPUBuffer} buffer @param {Bytes} destination @param {{offset: number, size: number}[]} spans
+   * @param {() => void} [done]
+   */
+  read(buffer, destination, spans, done) {
+    const size = roundUp(topOfClass(roundUp(destination.length, 4)), 256);
     const place = this.#spareStaging.findIndex((staging) => staging.size === size);
     const staging = place < 0 ? this.createBuffer(size, MAP_READ | COPY_DST) : this.#spareStaging.splice(place, 1)[0];
-    this.encoder.copyBufferToBuffer(buffer, 0, staging, 0, length);
+    let filled = 0;
+    for (const span of spans) {
+      this.encoder.copyBufferToBuffer(buffer, span.offset, staging, filled, span.size);
+      filled += span.size;
+    }
     this.#reads.push({ staging, destination, done });
   }
 

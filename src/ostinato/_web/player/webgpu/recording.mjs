@@ -56,7 +56,7 @@ export class GpuRecording {
       encodePass(encoder.beginComputePass({ timestampWrites }), [dispatch]);
     }
     encoder.resolveQuerySet(querySet, 0, stamps.length, resolved, 0);
-    this.#queue.read(resolved, new Uint8Array(stamps.buffer), () => {
+    this.#queue.read(resolved, new Uint8Array(stamps.buffer), [{ offset: 0, size: resolved.size }], () => {
       for (const place of dispatches.keys()) {
         nanoseconds[first + place] = Math.max(0, Number(stamps[2 * place + 1] - stamps[2 * place]));
       }
