@@ -157,6 +157,20 @@ def test_a_second_visit_does_not_start_python_unless_the_cache_is_damaged(browse
     tab.page.close()
 
 
+def test_a_session_that_has_been_idle_can_still_compile(tab, full, served):
+    script = """const { setTimeout } = globalThis, idle = [];
+        globalThis.setTimeout = (action, delay) => (delay < 30000 ? setTimeout(action, delay) : -idle.push(action));
+        const session = await open("wasm", { enablePlanCache: false }, model), results = [];
+        globalThis.setTimeout = setTimeout;
+        await idle.at(-1)();
+        for (const feed of feeds) results.push(Object.values(await session.run(feed)));
+        return [results, session.stats().compiles];"""
+    _, feeds = CASES["guards"]
+    got, compiles = tab.run(full, script, model=served(SUM), feeds=feeds)
+    assert_close(got, [reference(SUM).run(None, feed) for feed in feeds])
+    assert compiles > 1
+
+
 def test_a_first_visit_fetches_the_compiler_while_the_model_arrives(browser, origin, full):
     tab = Tab(browser.new_page(), origin)
     script = """const { promise: started, resolve } = Promise.withResolvers(), whole = Uint8Array.from(model);

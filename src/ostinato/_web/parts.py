@@ -42,18 +42,18 @@ def write_kernels(plans: Sequence[Plan], features: Sequence[str], write: Write) 
 
 
 def write_weights(weights: Mapping[str, Array], write: Write) -> list[Json]:
-    return [file | write_file(file["name"], data, write) for file, data in weight_files(weights)]
+    return [file | write_file(file["name"], b"".join(pieces), write) for file, pieces in weight_files(weights)]
 
 
-def weight_files(weights: Mapping[str, Array]) -> Iterator[tuple[Json, bytes]]:
-    """Each one's description, which lacks the checksum, and its contents."""
+def weight_files(weights: Mapping[str, Array]) -> Iterator[tuple[Json, list[memoryview]]]:
+    """Each one's description, which lacks the checksum, and its contents in pieces."""
     flat = {key: np.ravel(weight).view(np.uint8) for key, weight in weights.items()}
     for stretches in _cut(flat):
         pieces = ((flat[key][start : start + size], size) for key, start, size in stretches)
-        data = b"".join(part for piece, size in pieces for part in (piece.data, bytes(size - len(piece))))
+        padded = [part for piece, size in pieces for part in (piece.data, memoryview(bytes(size - len(piece)))) if part]
         # A key is a hash of its weight.
         name = f"weights-{short_hash(to_bytes(stretches))}.bin"
-        yield {"name": name, "bytes": len(data), "stretches": stretches}, data
+        yield {"name": name, "bytes": sum(map(len, padded)), "stretches": stretches}, padded
 
 
 def checksum(data: bytes) -> int:

@@ -6,7 +6,7 @@ A request is Pyodide's copy of a message from player/full/compiler.mjs, and a re
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,14 +34,16 @@ def answer(operation: str, request: Json) -> Json:
         return {"error": "Fail", "message": "the compiler ran out of memory. Export a reduced build of this model."}
 
 
-def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings: str) -> Json:
+def _compile(contents: list[memoryview], settings: str, allocate: Callable[[int], Any]) -> Json:
     """A part, with the weights that the player does not have yet. The player computes their checksums, off the path
     to the first result.
+
+    `contents` are the model and its external data. `allocate` makes a Uint8Array.
     """
-    given = json.loads(settings)
+    given, (model, *external) = json.loads(settings), contents
 
     def external_data(location: str) -> memoryview:
-        for path, data in external:
+        for path, data in zip(given["paths"], external):
             if path == location.removeprefix("./"):
                 return data
         raise NoSuchFile(f"the external data file {location!r} was not given. List it in the option externalData.")
@@ -57,12 +59,20 @@ def _compile(model: memoryview, external: list[tuple[str, memoryview]], settings
         draft, outputs, _ = analyse(parsed)
         plan, signature = compile_model(parsed, target, weights, draft=draft), replace(signature, outputs=outputs)
     known = set(given["weights"])
-    files: dict[str, bytes] = {}
+    files: dict[str, Any] = {}
     kernels = write_kernels([plan], features, files.__setitem__)
     new = list(weight_files({key: weights[key] for key in weight_keys(plan) if key not in known}))
-    files |= {file["name"]: data for file, data in new}
+    files |= {file["name"]: _joined(pieces, allocate(file["bytes"])) for file, pieces in new}
     document = {"signature": signature_json(signature), "part": part_json([plan], [kernels], [file for file, _ in new])}
     return {"document": to_bytes(document).decode(), "files": list(files.items())}
+
+
+def _joined(pieces: list[memoryview], array: Any) -> Any:
+    """Straight into JavaScript's memory, so that Python's need not hold the weights once more."""
+    start = 0
+    for piece in pieces:
+        array.subarray(start, start := start + len(piece)).assign(piece)
+    return array
 
 
 def _example(given: Json) -> Example:

@@ -84,8 +84,8 @@ export interface Source {
   extend(compiled: CompiledModel, example: Example, reason: string): Promise<void>;
   /** Remembers that a compiled model's provider cannot compute the model, so that a later visit need not find out. */
   decline?(compiled: CompiledModel, reason: string): Promise<void>;
-  /** Waits for what it is still writing to the cache. */
-  flush?(): Promise<void>;
+  /** For the end of its session. Waits for what it is still writing to the cache. */
+  close?(): Promise<void>;
   call(call: HostCall, values: Value[]): Promise<Value[]>;
 }
 

@@ -112,7 +112,7 @@ export class InferenceSession {
       const runtime = this.#runtime;
       this.#runtime = null;
       runtime?.release();
-      await runtime?.compiled.source.flush?.();
+      await runtime?.compiled.source.close?.();
     });
   }
 

@@ -7,10 +7,10 @@ import { Mutex } from "../mutex.mjs";
 import { nodeWorker, RemoteWorker } from "../workers.mjs";
 
 /** @import { Compiler } from "../build.mjs" */
-/** @import { Options } from "../internal.mjs" */
+/** @import { Bytes, Options } from "../internal.mjs" */
 
 // Python's memory never shrinks, so a worker that only compiles is stopped when it has been idle for this long.
-const IDLE_MILLISECONDS = 30_000;
+export const IDLE_MILLISECONDS = 30_000;
 
 const compilerMutex = new Mutex();
 /** @type {RemoteWorker | null} */
@@ -21,17 +21,26 @@ let isKept = false;
 let idleTimer;
 
 /**
- * Has `service.py` answer.
- * @param {"compile" | "call"} operation @param {object} request @param {Options["onProgress"]} onProgress
- * @param {Transferable[]} [transfer]
+ * A model's files are lent to the worker. `takeBack` gets them as soon as Python has its copy.
+ * @param {Bytes[]} files @param {object} settings @param {Options["onProgress"]} onProgress
+ * @param {(files: Bytes[]) => void} takeBack
  */
-export function askPython(operation, request, onProgress, transfer) {
+export function compileInPython(files, settings, onProgress, takeBack) {
   return withPython(onProgress, async (worker) => {
-    if (operation === "call") isKept = true;
-    else onProgress?.({ stage: "compile", loaded: 0, total: 1 });
-    const result = await worker.ask({ operation, request }, transfer);
-    if (operation === "compile") onProgress?.({ stage: "compile", loaded: 1, total: 1 });
+    onProgress?.({ stage: "compile", loaded: 0, total: 1 });
+    const buffers = files.map(({ buffer }) => buffer);
+    takeBack(await worker.ask({ operation: "load", request: files }, buffers));
+    const result = await worker.ask({ operation: "compile", request: JSON.stringify(settings) });
+    onProgress?.({ stage: "compile", loaded: 1, total: 1 });
     return result;
+  });
+}
+
+/** @param {object} request @param {Options["onProgress"]} onProgress */
+export function callInPython(request, onProgress) {
+  return withPython(onProgress, (worker) => {
+    isKept = true;
+    return worker.ask({ operation: "call", request });
   });
 }
 

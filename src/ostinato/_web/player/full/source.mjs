@@ -6,7 +6,7 @@ import { Mutex } from "../mutex.mjs";
 import { dimensionOverrides } from "../options.mjs";
 import { exportedSource } from "../reduced.mjs";
 import { contentsOf, digestsOf, toBlob } from "./blobs.mjs";
-import { askPython, prestartPython } from "./compiler.mjs";
+import { callInPython, compileInPython, IDLE_MILLISECONDS, prestartPython } from "./compiler.mjs";
 import { hasCache, isCacheEmpty, PlanCache } from "./plan-cache.mjs";
 
 /** @import { HostCall } from "../format.mjs" */
@@ -36,10 +36,12 @@ function usesCache(options) {
 class CompiledSource {
   #name;
   #paths;
-  /** The model and its external data, for the first compile. @type {Bytes[] | null} */
-  #contents;
-  /** The same, for any later one. A Blob can wait on disk. */
-  #blobs;
+  /** The model and its external data. @type {(Bytes | Blob)[]} */
+  #files;
+  /** Bytes that are lent to the compiler's worker are empty meanwhile. */
+  #lending = new Mutex();
+  /** @type {any} */
+  #idleTimer;
   /** @type {Promise<string[][]> | undefined} */
   #digests;
   #options;
@@ -51,8 +53,7 @@ class CompiledSource {
   constructor(files, options, mustCompile) {
     this.#name = files[0].name;
     this.#paths = files.slice(1).map(({ path }) => path);
-    this.#contents = files.map(({ bytes }) => bytes);
-    this.#blobs = Promise.all(this.#contents.map(toBlob));
+    this.#files = files.map(({ bytes }) => bytes);
     this.#options = options;
     this.#dimensions = [...dimensionOverrides(options)].sort();
     this.#mustCompile = mustCompile;
@@ -74,7 +75,10 @@ class CompiledSource {
       }
     }
     if (!compiled.interpreters.length) await this.extend(compiled, null);
-    this.#contents = null;
+    // A Blob can wait on disk for the rare later compile. Making one now would slow the first runs.
+    clearTimeout(this.#idleTimer);
+    this.#idleTimer = setTimeout(() => this.#moveToBlobs().catch(() => {}), IDLE_MILLISECONDS);
+    this.#idleTimer.unref?.();
   }
 
   /** @param {CompiledModel} compiled @param {Example | null} example */
@@ -98,37 +102,41 @@ class CompiledSource {
     await this.#store(compiled, { declined: reason }, new Map());
   }
 
-  flush() {
+  close() {
+    clearTimeout(this.#idleTimer);
     return this.#storing.runExclusive(async () => {});
   }
 
   /** @param {HostCall} call @param {Value[]} values */
   call(call, values) {
-    return askPython("call", { instruction: JSON.stringify(call), values }, this.#options.onProgress);
+    return callInPython({ instruction: JSON.stringify(call), values }, this.#options.onProgress);
   }
 
   /** @param {CompiledModel} compiled @param {Example | null} example */
   async #compile(compiled, example) {
     const settings = {
       name: this.#name,
+      paths: this.#paths,
       dimensions: this.#dimensions,
       target: targetOf(compiled),
       example: example && { ...example, values: example.values.map(([name, x]) => [name, String(x)]) },
       weights: [...compiled.weights.keys()],
     };
-    const blobs = await this.#blobs;
-    const contents = this.#contents ?? (await Promise.all(blobs.map(contentsOf)));
-    this.#contents = null;
-    // The model is hashed while it compiles, so that storing can begin at once.
-    this.#planCache(compiled).catch(() => {});
-    const external = this.#paths.map((path, place) => [path, contents[place + 1]]);
-    const request = { model: contents[0], external, settings: JSON.stringify(settings) };
-    return askPython(
-      "compile",
-      request,
-      this.#options.onProgress,
-      contents.map(({ buffer }) => buffer),
-    );
+    return this.#lending.runExclusive(async () => {
+      await this.#digests?.catch(() => {});
+      const contents = await Promise.all(this.#files.map((file) => (file instanceof Blob ? contentsOf(file) : file)));
+      return compileInPython(contents, settings, this.#options.onProgress, (returned) => {
+        this.#files = this.#files.map((file, place) => (file instanceof Blob ? file : returned[place]));
+        // The model is hashed while it compiles, so that storing can begin at once.
+        this.#planCache(compiled).catch(() => {});
+      });
+    });
+  }
+
+  #moveToBlobs() {
+    return this.#lending.runExclusive(async () => {
+      this.#files = await Promise.all(this.#files.map((file) => (file instanceof Blob ? file : toBlob(file))));
+    });
   }
 
   /** In the background, so that no run waits for the disk. @param {CompiledModel} compiled @param {Index} index @param {Map<string, Bytes>} files */
@@ -140,7 +148,7 @@ class CompiledSource {
   /** @param {CompiledModel} compiled */
   async #planCache(compiled) {
     if (!usesCache(this.#options)) return null;
-    this.#digests ??= Promise.all((this.#contents ?? (await this.#blobs)).map(digestsOf));
+    this.#digests ??= Promise.all(this.#files.map(digestsOf));
     return PlanCache.of([await this.#digests, this.#paths, this.#dimensions, targetOf(compiled)]);
   }
 }

@@ -12,6 +12,8 @@ import { linkingFirst } from "./linking.mjs";
 let scripts;
 /** @type {any} */
 let pyodide;
+/** Python's copy of the files of the model that is compiled next. @type {any} */
+let contents;
 
 /** @param {string[]} urls The loader's, and the runtime's. */
 async function importScripts(urls) {
@@ -55,15 +57,14 @@ async function unpack(packed, destination) {
   }
 }
 
-/** @param {string} operation @param {object} request @param {Transferable[]} transfer */
-function askService(operation, request, transfer) {
+/** @param {string} operation @param {object} request */
+function askService(operation, request) {
   const [answer, given] = [pyodide.globals.get("answer"), pyodide.toPy(request)];
   try {
     const reply = answer(operation, given);
     const { result, error, message } = reply.toJs({ create_pyproxies: false, dict_converter: Object.fromEntries });
     reply.destroy();
     if (error) throw new OstinatoError(error, message);
-    for (const [, bytes] of result.files ?? []) transfer.push(bytes.buffer);
     return result;
   } finally {
     given.destroy();
@@ -71,7 +72,32 @@ function askService(operation, request, transfer) {
   }
 }
 
-answerRequests(({ operation, request }, transfer) => {
-  if (operation === "import") return importScripts(request);
-  return operation === "start" ? startPython(request) : askService(operation, request, transfer);
-});
+/** The files go back at once. @param {Bytes[]} files @param {Transferable[]} transfer */
+function load(files, transfer) {
+  contents = pyodide.toPy(files);
+  transfer.push(...files.map(({ buffer }) => buffer));
+  return files;
+}
+
+/** @param {string} settings @param {Transferable[]} transfer */
+function compile(settings, transfer) {
+  try {
+    const allocate = (/** @type {number} */ bytes) => new Uint8Array(bytes);
+    const result = askService("compile", { contents, settings, allocate });
+    for (const [, bytes] of result.files) transfer.push(bytes.buffer);
+    return result;
+  } finally {
+    contents.destroy();
+  }
+}
+
+/** @type {Record<string, (request: any, transfer: Transferable[]) => unknown>} */
+const OPERATIONS = {
+  import: importScripts,
+  start: startPython,
+  load,
+  compile,
+  call: (request) => askService("call", request),
+};
+
+answerRequests(({ operation, request }, transfer) => OPERATIONS[operation](request, transfer));
