@@ -30,6 +30,7 @@ SHAPES = (
     (128, 256, 128, 8, 4),
 )
 _LEAST_RESULTS, _LEAST_DEPTH_BYTES = 1 << 18, 512
+_PIPELINE_BYTES = 96 << 10
 
 
 class Costs(NamedTuple):
@@ -71,6 +72,12 @@ def tiles(problem: Problem, chip: Chip) -> Iterator[Tile]:
         fits = not tile.has_panels or (problem.fixed and problem.columns % columns == 0)
         if fits and tile.depth < 2 * problem.depth:
             yield replace(tile, registers=128) if warps == 8 and occupancy(tile, problem.itemsize, chip) > 1 else tile
+
+
+def deepened(problem: Problem, tile: Tile, chip: Chip) -> Tile:
+    """A block that has a multiprocessor to itself hides latency only by its pipeline, so that takes the room of two."""
+    stages = min(_PIPELINE_BYTES // ((tile.rows + tile.columns) * tile.depth * problem.itemsize), problem.steps(tile))
+    return replace(tile, stages=max(tile.stages, stages)) if problem.blocks(tile) <= chip.multiprocessors else tile
 
 
 def occupancy(tile: Tile, itemsize: int, chip: Chip) -> int:

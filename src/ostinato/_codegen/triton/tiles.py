@@ -24,6 +24,8 @@ from ostinato._symbolic.term import find, substitute
 
 # From this depth on, the parts of a split may have unequal numbers of steps.
 _DEEP = 8192
+# A longer pipeline would leave no room for the kernel before or after, and so keep the two from overlapping.
+_MOST_SHARED = 128 << 10
 
 
 def best_time(kernel: Product | WithPrologue, bucket: Bucket, chip: Chip) -> float:
@@ -69,7 +71,8 @@ def ranked(problem: Problem, chip: Chip) -> list[Tile]:
     """The fastest first. Only two tiles of each shape are kept, so that the autotuner's candidates differ."""
     if large_tiles.suit(problem, chip):
         tiles = [tile for tile in large_tiles.tiles(problem, chip) if problem.is_even(tile)]
-        return sorted(tiles, key=lambda tile: microseconds(problem, tile, chip))
+        tiles.sort(key=lambda tile: microseconds(problem, tile, chip))
+        return [large_tiles.deepened(problem, tile, chip) for tile in tiles]
     if gemv := gemv_tiles.ranked(replace(problem, parts=1), chip):
         return gemv * (problem.parts == 1)
     tiles = list(_for_tensor_cores(problem, chip))
@@ -95,7 +98,9 @@ def _for_tensor_cores(problem: Problem, chip: Chip) -> Iterator[Tile]:
         ):
             yield tile
         if not problem.prologue and (steps > 1 or not problem.fixed or not problem.tensor_cores):
-            depths = {min(steps + 1, 8, chip.shared_bytes // share // stage) for share in (1, 2, 4)}
+            most = min(chip.shared_bytes, max(_MOST_SHARED, 3 * stage))
+            shares = most, chip.shared_bytes // 2, chip.shared_bytes // 4
+            depths = {min(steps + 1, 8, nbytes // stage) for nbytes in shares}
             yield from (replace(tile, stages=stages) for stages in sorted(depths) if stages >= min(steps + 1, 3))
 
 
