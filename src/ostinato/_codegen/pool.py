@@ -39,8 +39,9 @@ class BuildPool:
         self._waiting.append((program, binary := Future[bytes]()))
         self._wakeups.release()
         if len(self._threads) < self._most_threads:
+            thread = threading.Thread(target=self._serve, args=[self._made_here()], name="ostinato-build", daemon=True)
             with suppress(RuntimeError):
-                (thread := threading.Thread(target=self._serve, name="ostinato-build", daemon=True)).start()
+                thread.start()
                 self._threads.append(thread)
         return binary
 
@@ -69,8 +70,14 @@ class BuildPool:
         for thread in self._threads:
             thread.join()
 
-    def _serve(self) -> None:
-        builder = _lazily(self._new_builder)
+    def _made_here(self) -> Builder:
+        """Another thread would wait 5 ms for the GIL after each of the native calls that make a builder."""
+        try:
+            return self._new_builder()
+        except Exception:
+            return _lazily(self._new_builder)
+
+    def _serve(self, builder: Builder) -> None:
         while self._wakeups.acquire() and self._build_next(builder):
             pass
 

@@ -50,7 +50,8 @@ class Program:
     @cached_property
     def key(self) -> str:
         """Names the program's binary among those of one target."""
-        return hashlib.sha256(repr((self.name, self.source, sorted(self.options.items()))).encode()).hexdigest()[:32]
+        text = repr((self.name, sorted(self.options.items()))) + self.source
+        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

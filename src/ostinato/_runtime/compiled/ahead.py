@@ -12,8 +12,8 @@ from ostinato._plan.plan import Program, Target
 from ostinato._runtime.compiled.compiling import Offer, build_threads, new_pool
 from ostinato._storage.binaries import BinaryCache
 
-# For the CPU, a model with fewer kernels is compiled before a thread could help.
-_FEWEST_KERNELS = {"cpu": 6, "cuda": 1}
+# In characters. For the CPU, a model with less source is compiled before a thread could help.
+_LEAST_SOURCE = {"cpu": 30_000, "cuda": 0}
 
 
 class BuildAhead:
@@ -33,7 +33,7 @@ class BuildAhead:
     @contextmanager
     def accepting(self) -> Iterator[Offer | None]:
         """What is built by the end goes into the cache, for the workers that are waiting for the Plan."""
-        if self._target.device not in _FEWEST_KERNELS or (threads := build_threads()) == 1:
+        if self._target.device not in _LEAST_SOURCE or (threads := build_threads()) == 1:
             yield None
             return
         pool, jobs = new_pool(self._target, threads), self._own_jobs()
@@ -42,7 +42,7 @@ class BuildAhead:
         def offer(program: Program) -> None:
             if program.key not in jobs and not self._cache.has(program.key):
                 missing[program.key] = program
-                if len(jobs) + len(missing) >= _FEWEST_KERNELS[self._target.device]:
+                if jobs or sum(len(each.source) for each in missing.values()) >= _LEAST_SOURCE[self._target.device]:
                     jobs.update({key: pool.submit(each) for key, each in missing.items()})
                     missing.clear()
 
