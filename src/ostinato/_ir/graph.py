@@ -115,8 +115,7 @@ class Call(Value):
         inner = (graph.symbols - graph.sources.keys() for graph in self.graphs)
         return symbols(self.fields).union(*inner) - symbols(self.binds)
 
-    @cached_property
-    def is_constant(self) -> bool:
+    def _is_constant(self) -> bool:
         return False
 
     def made(self) -> list[Value]:
@@ -137,8 +136,7 @@ class ContainerValue(Value):
     call: Call | None
     position: int | str
 
-    @cached_property
-    def is_constant(self) -> bool:
+    def _is_constant(self) -> bool:
         return False
 
 

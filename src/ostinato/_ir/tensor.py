@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -48,28 +49,32 @@ _LITERAL_TERMS = 48
 class Value(Interned):
     """A vertex of the graph. Its operands are the values in its fields, and those that its expressions load."""
 
+    operands: ClassVar[tuple[Value, ...]]
+    is_constant: ClassVar[bool]
+
     def __post_init__(self) -> None:
-        # Cached now, while the operands' results are cached too, so that a deep graph needs no recursion.
-        self.is_constant  # noqa: B018
+        """What follows from the operands is found now, so that a deep graph needs no recursion."""
+        loaded = [load.tensor for load in find(self.fields, Load)]
+        self.operands = tuple(dict.fromkeys(self.whole_operands + loaded))  # type: ignore[misc]
+        self.is_constant = self._is_constant()  # type: ignore[misc]
 
     @property
     def whole_operands(self) -> list[Value]:
         """The operands that it takes as they are stored, rather than element by element."""
-        items = [item for field in self.fields for item in (field if isinstance(field, tuple) else (field,))]
-        return [item for item in items if isinstance(item, Value)]
-
-    @cached_property
-    def operands(self) -> tuple[Value, ...]:
-        return tuple(dict.fromkeys((*self.whole_operands, *(load.tensor for load in find(self.fields, Load)))))
+        found = []
+        for field in self.fields:
+            for item in field if isinstance(field, tuple) else (field,):
+                if isinstance(item, Value):
+                    found.append(item)
+        return found
 
     @cached_property
     def symbols(self) -> set[str]:
         """The symbols that must be bound before it is computed."""
         return symbols(self.fields)
 
-    @cached_property
-    def is_constant(self) -> bool:
-        return all([operand.is_constant for operand in self.operands]) and not self.symbols  # noqa: C419
+    def _is_constant(self) -> bool:
+        return all(map(operator.attrgetter("is_constant"), self.operands)) and not self.symbols
 
     def with_operands(self, replacements: Mapping[Value, Value]) -> Self:
         if all(replacements[operand] is operand for operand in self.operands):
@@ -94,7 +99,7 @@ class Tensor(Value, Arithmetic):
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 
@@ -230,8 +235,7 @@ class Parameter(Tensor):
     name: str
     is_input: bool = False
 
-    @cached_property
-    def is_constant(self) -> bool:
+    def _is_constant(self) -> bool:
         return False
 
 

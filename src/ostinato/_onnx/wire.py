@@ -32,7 +32,8 @@ class Message:
         self._spans: dict[int, list[memoryview]] = {}
         position, end, counted = 0, len(data), most[0] << 3 | _SIZED
         while position < end:
-            tag, position = _varint(data, position)
+            # Most tags and lengths are one byte.
+            tag, position = (byte, position + 1) if (byte := data[position]) < 0x80 else _varint(data, position)
             kind = tag & 7
             if tag < 8 or kind not in (_VARINT, _SIZED, _FIXED32, _FIXED64):
                 raise InvalidProtobuf(_MALFORMED)
@@ -44,7 +45,12 @@ class Message:
                     numbers += _unpacked(run)[1::2].tolist()
                     position += len(run)
                 continue
-            length, start = _varint(data, position) if kind == _SIZED else (_WIDTHS[kind], position)
+            if kind != _SIZED:
+                length, start = _WIDTHS[kind], position
+            elif position < end and (byte := data[position]) < 0x80:
+                length, start = byte, position + 1
+            else:
+                length, start = _varint(data, position)
             position = start + length
             if position > end:
                 raise InvalidProtobuf(_CUT_SHORT)
@@ -86,7 +92,8 @@ class Message:
         return (self.blobs(field) or [_NOTHING])[-1]
 
     def text(self, field: int) -> str:
-        return _decoded(self.blob(field))
+        spans = self._spans.get(field << 3 | _SIZED)
+        return _decoded(spans[-1]) if spans else ""
 
     def texts(self, field: int) -> tuple[str, ...]:
         return tuple(map(_decoded, self.blobs(field)))

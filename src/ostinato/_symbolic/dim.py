@@ -447,10 +447,11 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = [term for term in sums.items() if term[1]] if 0 in sums.values() else [*sums.items()]
     if len(kept) > 1:
         kept.sort(key=_rank)
-    return _of_terms(tuple(kept))
+    return of_terms(tuple(kept))
 
 
-def _of_terms(ordered: Terms) -> Dim:
+def of_terms(ordered: Terms) -> Dim:
+    """The sum of some of a Dim's terms, in their order."""
     if len(ordered) > 1:
         return Polynomial(ordered)
     if not ordered:
@@ -472,7 +473,7 @@ def _sum(a: Symbolic, b: Dim) -> Dim:
         return _polynomial(terms(a) + terms(b))
     # A constant is the last term, so nothing needs sorting.
     own, constant = without_constant(a)
-    return _of_terms((*own, ((), constant + b)) if constant + b else own)
+    return of_terms((*own, ((), constant + b)) if constant + b else own)
 
 
 @memoized
@@ -483,7 +484,7 @@ def _difference(a: Dim, b: Dim) -> Dim:
 @memoized
 def _product(a: Symbolic, b: Dim) -> Dim:
     if type(b) is int:
-        return _of_terms(tuple([(factors, c * b) for factors, c in terms(a)])) if b else 0
+        return of_terms(tuple([(factors, c * b) for factors, c in terms(a)])) if b else 0
     pairs = itertools.product(terms(a), terms(b))
     return _polynomial([(tuple(sorted(x + y, key=_order_of)) if y else x, c * d) for (x, c), (y, d) in pairs])
 
@@ -513,7 +514,7 @@ def _divided(dividend: Dim, monomial: Monomial, scale: int) -> tuple[Dim, Dim]:
             whole.append((left, coefficient // scale))
         else:
             rest.append(term)
-    return (_polynomial(whole), _of_terms(tuple(rest))) if whole else (0, dividend)
+    return (_polynomial(whole), of_terms(tuple(rest))) if whole else (0, dividend)
 
 
 def _without(factors: Monomial, divisor: Monomial) -> Monomial | None:

@@ -7,9 +7,21 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from ostinato._symbolic.dim import Axis, Dim, Extremum, Position, Quotient, Shape, Symbol, product, terms, total
+from ostinato._symbolic.dim import (
+    Axis,
+    Dim,
+    Extremum,
+    Position,
+    Quotient,
+    Shape,
+    Symbol,
+    of_terms,
+    product,
+    terms,
+    total,
+)
 from ostinato._symbolic.memo import memoized
-from ostinato._symbolic.term import Term, find, substitute, walk
+from ostinato._symbolic.term import Term, depth, find, substitute, terms_in
 
 T = TypeVar("T")
 
@@ -17,6 +29,7 @@ T = TypeVar("T")
 MAX_NESTING = 4
 
 _NAMED: Any = Axis | Symbol
+_NESTED: Any = Quotient | Extremum | Position
 
 
 def axes_of(shape: Shape, prefix: str = "i") -> Shape:
@@ -31,26 +44,31 @@ def _axes_of(shape: Shape, prefix: str) -> Shape:
 
 def loops(index: Sequence[Dim]) -> tuple[Axis, ...]:
     """The axes that an index uses, in order."""
-    return tuple(find(tuple(index), Axis))
+    return _loops(tuple(index))
+
+
+@memoized
+def _loops(index: Shape) -> tuple[Axis, ...]:
+    return tuple(find(index, Axis))
 
 
 def symbols(value: object) -> set[str]:
     """The names of the symbols in a term or a tuple, those in the extents of its axes too."""
-    return set[str]().union(*map(_symbols_of, find(value, _NAMED)))
+    return set().union(*map(_symbols_of, terms_in(value)))
 
 
 @memoized
-def _symbols_of(leaf: Axis | Symbol) -> list[str]:
-    return [symbol.name for symbol in find(leaf.extent if isinstance(leaf, Axis) else leaf, Symbol)]
+def _symbols_of(term: Term) -> frozenset[str]:
+    if isinstance(term, Axis):
+        return frozenset(symbol.name for symbol in find(term.extent, Symbol))
+    if isinstance(term, Symbol):
+        return frozenset([term.name])
+    return frozenset().union(*map(_symbols_of, find(term, _NAMED)))
 
 
 def nesting(index: Sequence[Dim]) -> int:
     """The nesting depth of divisions, clamps and lookups in an index."""
-    depths: dict[Term, int] = {}
-    for term in walk(tuple(index)):
-        is_level = isinstance(term, Quotient | Extremum | Position) and term.varies and not term.is_leaf
-        depths[term] = is_level + max((depths[child] for child in term.children), default=0)
-    return max(depths.values(), default=0)
+    return depth(tuple(index), _NESTED, lambda term: term.varies and not term.is_leaf)
 
 
 def at(value: T, axes: Sequence[Dim], index: Sequence[Dim]) -> T:
@@ -122,3 +140,12 @@ def stride(offset: Dim, axis: Axis) -> Dim | None:
             if other is axis or (other.children and axis in find(other, Axis)):
                 return None
     return parts[0] if len(parts) == 1 else total(parts)
+
+
+@memoized
+def along(offset: Dim, axis: Axis) -> tuple[Dim, Dim | None]:
+    """An offset where an axis is 0, and its `stride` along that axis."""
+    step = stride(offset, axis)
+    if step is None:
+        return substitute(offset, {axis: 0}), None
+    return of_terms(tuple([term for term in terms(offset) if axis not in term[0]])), step

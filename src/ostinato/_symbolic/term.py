@@ -164,6 +164,19 @@ def _bits_of(kind: Any) -> int:
     return sum(each.bit for each in get_args(kind) or [kind])
 
 
+def depth(value: object, kind: type[T], counts: Callable[[T], bool] = lambda term: True) -> int:
+    """The most terms of a kind that lie one inside another."""
+    bits = _bits_of(kind)  # type: ignore[arg-type]
+    depths: dict[Term, int] = {}
+    for term in _holding(value, bits):
+        inner = 0
+        for child in term.children:
+            if child in depths and depths[child] > inner:
+                inner = depths[child]
+        depths[term] = inner + 1 if term.lineage & bits and counts(term) else inner  # type: ignore[arg-type]
+    return max(depths.values(), default=0)
+
+
 def first_leaf(value: object, kind: type[Leaf]) -> Leaf | None:
     """The first that `find` would give, of a class of leaves. It follows only the path there."""
     candidates: Iterable[Any] = (value,) if isinstance(value, Term) else terms_in(value)

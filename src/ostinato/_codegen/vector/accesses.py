@@ -16,7 +16,7 @@ from ostinato._ir.kernel import Buffer, Read, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, Mask, undecided
 from ostinato._symbolic.dim import Dim, product, terms, total
-from ostinato._symbolic.index import stride
+from ostinato._symbolic.index import along, stride
 from ostinato._symbolic.term import substitute
 
 _WIDEST_VECTOR = 1024
@@ -79,7 +79,7 @@ class Accessor(Indexer):
             value = self._contiguous(buffer, offset, 1, mask and self._any(mask, lane_of(term.mask)))
             is_uniform = mask is None or mask.type.lanes == 1
             return value if is_uniform or not mask else self.apply(Op.SELECT, mask, value, self.constant(0, dtype))
-        step, start, type = stride(offset, lane), substitute(offset, {lane: 0}), Type(dtype, lane.width)
+        (start, step), type = along(offset, lane), Type(dtype, lane.width)
         is_uniform = mask is None or mask.type.lanes == 1
         if step == 1 and is_uniform and lane.extent == lane.width:
             return self._contiguous(buffer, start, lane.width, mask)
@@ -158,7 +158,7 @@ class Accessor(Indexer):
             lane = lane_of(store.value)
         if lane is None:
             return [partial(self.ordered, Code.STORE, self.element(buffer, offset), value, *filter(None, [mask]))]
-        step, start, value = stride(offset, lane), substitute(offset, {lane: 0}), self.splat(value, lane.width)
+        (start, step), value = along(offset, lane), self.splat(value, lane.width)
         if step not in (1, None) and mask is None and isinstance(lane.extent, int):
             assert step is not None
             scalars = (self.pure(Code.LANE, Type(value.type.dtype), value, detail=i) for i in range(lane.extent))

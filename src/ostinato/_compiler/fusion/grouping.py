@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ostinato._compiler.context import Context
 from ostinato._dataclasses import dataclass
@@ -22,7 +22,9 @@ from ostinato._ir.scalar import Apply, Computed, Expr
 from ostinato._ir.tensor import Load, Map, Reduce, Tensor, Value
 from ostinato._symbolic.dim import Shape
 from ostinato._symbolic.index import MAX_NESTING, at, extents, loops, nesting, volume
-from ostinato._symbolic.term import find, walk
+from ostinato._symbolic.term import depth, find
+
+_COMPUTING: Any = Apply | Computed
 
 
 @dataclass(eq=False)
@@ -216,23 +218,17 @@ def _cuts(group: Group, max_buffers: int) -> dict[Value, str]:
     members = dict.fromkeys(group.members)
     cuts: dict[Value, str] = {}
     reads: dict[Value, set[Value]] = {}
-    depth: dict[Value, int] = {}
+    depths: dict[Value, int] = {}
     for member in members:
+        own = max(depth(member.fields, _COMPUTING), 1)
         while True:
             inner = [operand for operand in member.operands if operand in members and operand not in cuts]
             reads[member] = set(member.operands).difference(inner).union(*(reads[operand] for operand in inner))
-            depth[member] = _depth(member) + max((depth[operand] for operand in inner), default=0)
+            depths[member] = own + max((depths[operand] for operand in inner), default=0)
             if inner and len(reads[member]) >= max_buffers:
                 cuts[max(inner, key=lambda operand: len(reads[operand]))] = "the kernel would take too many buffers"
-            elif inner and depth[member] > MAX_KERNEL_DEPTH:
-                cuts[max(inner, key=lambda operand: depth[operand])] = "the kernel would be too deep"
+            elif inner and depths[member] > MAX_KERNEL_DEPTH:
+                cuts[max(inner, key=lambda operand: depths[operand])] = "the kernel would be too deep"
             else:
                 break
     return cuts
-
-
-def _depth(value: Value) -> int:
-    depths: dict[object, int] = {}
-    for term in walk(value.fields):
-        depths[term] = isinstance(term, Apply | Computed) + max((depths[child] for child in term.children), default=0)
-    return max([1, *depths.values()])

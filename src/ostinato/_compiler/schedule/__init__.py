@@ -12,7 +12,7 @@ from functools import cache
 from ostinato._compiler.context import Context
 from ostinato._compiler.schedule.attention import schedule_attention
 from ostinato._compiler.schedule.buckets import Scheduler
-from ostinato._compiler.schedule.outlining import arguments_of, with_parameters, with_size_table
+from ostinato._compiler.schedule.outlining import SizeTable, arguments_of, with_parameters
 from ostinato._compiler.schedule.products import (
     as_dot_products,
     is_tiny,
@@ -35,13 +35,11 @@ from ostinato._ir.kernel import (
     Rowwise,
     Scan,
     Serial,
-    Size,
     WithPrologue,
 )
 from ostinato._ir.kernel_graph import KernelGraph, KernelNode, Segment
 from ostinato._ir.loops import simplify_loops
 from ostinato._ir.schedule import Case, Schedule
-from ostinato._symbolic.dim import Dim
 from ostinato._symbolic.index import volume
 
 
@@ -49,16 +47,16 @@ def schedule(graph: KernelGraph, context: Context) -> KernelGraph:
     simplified = cache(simplify_loops)
     schedule_of = cache(lambda kernel: schedule_kernel(kernel, Scheduler(context.backend, len(kernel.buffers))))
 
-    def scheduled(node: KernelNode, table: dict[Dim, Size]) -> KernelNode:
+    def scheduled(node: KernelNode, table: SizeTable) -> KernelNode:
         arguments = arguments_of(node.kernel)
-        found = schedule_of(with_size_table(simplified(with_parameters(node.kernel, arguments)), table))
+        found = schedule_of(table.applied(simplified(with_parameters(node.kernel, arguments))))
         scratch = (graph.buffers.new(DType.uint8, nbytes) for nbytes in found.scratch_bytes)
         return replace(node, schedule=found, arguments=(*arguments, *scratch))
 
     def with_schedules(segment: Segment) -> Segment:
-        table: dict[Dim, Size] = {}
+        table = SizeTable()
         nodes = tuple(scheduled(node, table) for node in segment.nodes)
-        return Segment(nodes, tuple(table))
+        return Segment(nodes, tuple(table.entries))
 
     return graph.map_segments(with_schedules)
 

@@ -22,22 +22,33 @@ def with_parameters(kernel: Kernel, arguments: Sequence[Buffer]) -> Kernel:
     return substitute(kernel, {buffer: replace(buffer, position=place) for place, buffer in enumerate(arguments)})
 
 
-def with_size_table(kernel: Kernel, table: dict[Dim, Size]) -> Kernel:
-    """Replaces each atom that the host can compute by an entry of the size table, and leaves only sums of products."""
+class SizeTable:
+    """The atoms that the host computes for a segment's kernels, each with the entry that stands for it."""
 
-    def is_entry(term: Term) -> bool:
-        return isinstance(term, Atom) and not term.varies
+    def __init__(self) -> None:
+        self.entries: dict[Dim, Size] = {}
+        self._leaves: dict[Term, Term] = {}
 
-    def tabled(value: T) -> T:
-        parts = postorder(terms_in(value), lambda term: () if is_entry(term) else term.children)
+    def applied(self, value: T) -> T:
+        """Replaces each such atom by its entry, and leaves only sums of products."""
         replacements: dict[Term, Term] = {}
-        for part in parts:
-            if isinstance(part, Atom) and is_entry(part):
-                replacements[part] = table.setdefault(part, Size(len(table), part))
-            elif isinstance(part, Axis):
-                replacements[part] = Axis(tabled(part.extent), part.name)
-            elif isinstance(part, Buffer):
-                replacements[part] = replace(part, size=tabled(part.size))
-        return substitute(value, {old: new for old, new in replacements.items() if old is not new})
+        for part in postorder(terms_in(value), lambda term: () if _is_entry(term) else term.children):
+            if part.is_leaf or _is_entry(part):
+                if part not in self._leaves:
+                    self._leaves[part] = self._tabled(part)
+                if self._leaves[part] is not part:
+                    replacements[part] = self._leaves[part]
+        return substitute(value, replacements)
 
-    return tabled(kernel)
+    def _tabled(self, leaf: Term) -> Term:
+        match leaf:
+            case Axis(extent, name):
+                return Axis(self.applied(extent), name)
+            case Buffer(size=size):
+                return replace(leaf, size=self.applied(size))
+        assert isinstance(leaf, Atom)
+        return self.entries.setdefault(leaf, Size(len(self.entries), leaf))
+
+
+def _is_entry(term: Term) -> bool:
+    return isinstance(term, Atom) and not term.varies
