@@ -32,7 +32,7 @@ class DotPrinter(OperatorPrinter):
                 return self._neon("usdot", *operands) if self._is_arm else self._x86_byte_dot(*operands)
             case Code.NIBBLE_DOT:
                 pairs = self._byte_pairs(*operands[:2])
-                return self._bitcast(self._binary(Op.ADD, self._bitcast(operands[2], pairs.type), pairs), type)
+                return self._bitcast(self.binary(Op.ADD, self._bitcast(operands[2], pairs.type), pairs), type)
             case Code.SIGNED_DOT:
                 return self._neon("sdot", *operands)
             case Code.SQUARE_DOT:
@@ -49,11 +49,11 @@ class DotPrinter(OperatorPrinter):
         lanes = total.type.lanes
         halves = [self._bitcast(each, Type(DType.int16, 2 * lanes)) for each in (a, b)]
         if not self._is_arm:
-            return self._binary(Op.ADD, total, self.call(total.type, _PAIRED_PRODUCTS[lanes], *halves))
-        products = self._binary(Op.MULTIPLY, *(self._cast(each, Type(DType.int32, 2 * lanes)) for each in halves))
+            return self.binary(Op.ADD, total, self.call(total.type, _PAIRED_PRODUCTS[lanes], *halves))
+        products = self.binary(Op.MULTIPLY, *(self._cast(each, Type(DType.int32, 2 * lanes)) for each in halves))
         low, high = (self._shuffle(products, range(start, start + lanes)) for start in (0, lanes))
         pairs = self.call(total.type, f"llvm.aarch64.neon.addp.{suffix(total.type)}", low, high)
-        return self._binary(Op.ADD, total, pairs)
+        return self.binary(Op.ADD, total, pairs)
 
     def _x86_byte_dot(self, a: Operand, b: Operand, total: Operand) -> Operand:
         """Without VNNI the sums of pairs saturate at int16, which small weights never reach."""

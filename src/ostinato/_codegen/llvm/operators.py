@@ -105,10 +105,8 @@ class OperatorPrinter:
     def operator(self, op: Op, type: Type, *operands: Operand) -> Operand:
         x, dtype = operands[0], operands[0].type.dtype
         match op:
-            case Op.ADD | Op.MULTIPLY:
-                return self._binary(op, *operands)
             case Op.SELECT:
-                return self.assign(type, f"select {', '.join(map(str, operands))}")
+                return self._choose(*operands)
             case Op.CAST:
                 return self._cast(x, type)
             case Op.BITCAST:
@@ -118,21 +116,21 @@ class OperatorPrinter:
             case Op.NEGATE if dtype.is_float:
                 return self.assign(type, f"fneg {x}")
             case Op.NEGATE:
-                return self._binary(Op.SUBTRACT, _number(type, 0), x)
+                return self.binary(Op.SUBTRACT, _number(type, 0), x)
             case Op.NOT:
-                return self._binary(Op.XOR, x, _number(type, -1))
+                return self.binary(Op.XOR, x, _number(type, -1))
             case Op.ABS if not dtype.is_float:
                 return self.call(type, f"llvm.abs.{suffix(type)}", x, "i1 false") if dtype.is_signed else x
             case Op.DIVIDE | Op.REMAINDER if not dtype.is_float:
                 return self._divide(op, *operands)
             case Op.SHIFT_LEFT | Op.SHIFT_RIGHT:
-                return self._binary(op, x, self._binary(Op.AND, operands[1], _number(type, _bits(dtype) - 1)))
+                return self.binary(op, x, self.binary(Op.AND, operands[1], _number(type, _bits(dtype) - 1)))
         if op in _INTRINSICS:
             return self.call(type, f"llvm.{_INTRINSICS[op]}.{suffix(type)}", x)
         if op in _C_FUNCTIONS:
             lanes = ([self._lane(operand, i) for operand in operands] for i in range(type.lanes))
             return self._pack(type, [self.call(Type(dtype), _C_FUNCTIONS[op], *each) for each in lanes])
-        return self._binary(op, *operands)
+        return self.binary(op, *operands)
 
     def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Operand:
         type = type_name(c.type)
@@ -157,13 +155,15 @@ class OperatorPrinter:
                 return self._reduce(detail, operands[0])
         raise TypeError(f"{code.name} is no operator")
 
-    def _binary(self, op: Op, a: Operand, b: Operand) -> Operand:
-        dtype = a.type.dtype
-        name = _INSTRUCTIONS[op][0 if dtype.is_float else 1 if dtype.is_signed else 2]
-        return self.assign(Type(DType.bool, a.type.lanes) if "cmp" in name else a.type, f"{name} {a.typed}, {b.text}")
+    def binary(self, op: Op, a: Operand, b: Operand) -> Operand:
+        name, type = _instruction(op, a.type)
+        return self.assign(type, f"{name} {a.typed}, {b.text}")
 
     def _select(self, op: Op, a: Operand, b: Operand, chosen: Operand, otherwise: Operand) -> Operand:
-        return self.operator(Op.SELECT, chosen.type, self._binary(op, a, b), chosen, otherwise)
+        return self._choose(self.binary(op, a, b), chosen, otherwise)
+
+    def _choose(self, condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
+        return self.assign(chosen.type, f"select {condition.typed}, {chosen.typed}, {otherwise.typed}")
 
     def _extremum(self, op: Op, a: Operand, b: Operand) -> Operand:
         """x86's min and max instructions are a compare and a select, which gives `b` if either is NaN."""
@@ -175,23 +175,23 @@ class OperatorPrinter:
     def _divide(self, op: Op, a: Operand, b: Operand) -> Operand:
         """Avoids the two divisions that trap: by 0, and of the least integer by -1."""
         if b.number not in (None, 0, -1):
-            return self._binary(op, a, b)
+            return self.binary(op, a, b)
         zero, one, minus_one = (_number(a.type, value) for value in (0, 1, -1))
-        is_zero = self._binary(Op.EQUAL, b, zero)
-        safe = self.operator(Op.SELECT, a.type, is_zero, one, b)
+        is_zero = self.binary(Op.EQUAL, b, zero)
+        safe = self._choose(is_zero, one, b)
         if a.type.dtype.is_signed:
             safe = self._select(Op.EQUAL, b, minus_one, one, safe)
-        result = self._binary(op, a, safe)
+        result = self.binary(op, a, safe)
         if op is Op.REMAINDER:
             return result
         if not a.type.dtype.is_signed:
-            return self.operator(Op.SELECT, a.type, is_zero, zero, result)
-        return self._select(Op.EQUAL, safe, b, result, self._binary(Op.MULTIPLY, a, b))
+            return self._choose(is_zero, zero, result)
+        return self._select(Op.EQUAL, safe, b, result, self.binary(Op.MULTIPLY, a, b))
 
     def _cast(self, x: Operand, type: Type) -> Operand:
         source, target = x.type.dtype, type.dtype
         if target is DType.bool:
-            return self._binary(Op.NOT_EQUAL, x, _number(x.type, 0))
+            return self.binary(Op.NOT_EQUAL, x, _number(x.type, 0))
         grows = _bits(target) > _bits(source)
         if source.is_float and target.is_float:
             name = "fpext" if grows else "fptrunc"
@@ -233,6 +233,13 @@ class OperatorPrinter:
         for lane, scalar in enumerate(scalars):
             result = self.assign(type, f"insertelement {result}, {scalar}, i32 {lane}") if type.lanes > 1 else scalar
         return result
+
+
+@cache
+def _instruction(op: Op, type: Type) -> tuple[str, Type]:
+    """Its name for operands of a type, and the type of its result."""
+    name = _INSTRUCTIONS[op][0 if type.dtype.is_float else 1 if type.dtype.is_signed else 2]
+    return name, Type(DType.bool, type.lanes) if "cmp" in name else type
 
 
 def _bits(dtype: DType) -> int:

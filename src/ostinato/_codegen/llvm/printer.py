@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ostinato._codegen.llvm.architectures import Architecture
 from ostinato._codegen.llvm.dots import DotPrinter
 from ostinato._codegen.llvm.operators import Operand, constant, suffix, type_name
@@ -18,7 +20,7 @@ from ostinato._codegen.vector.loops import (
     Variable,
 )
 from ostinato._dtypes import DType
-from ostinato._ir.operators import Op
+from ostinato._ir.operators import COMPARISONS, Op
 from ostinato._plan.plan import Program
 
 
@@ -43,7 +45,7 @@ class _Printer(DotPrinter):
         known = self.operands
         for statement in block:
             if isinstance(statement, Instruction):
-                known[statement] = self.instruction(statement, *map(known.__getitem__, statement.operands))
+                known[statement] = _COMMONEST.get(statement.code, _Printer.instruction)(self, statement)
             elif isinstance(statement, Loop):
                 self.loop(statement)
             else:
@@ -126,27 +128,37 @@ class _Printer(DotPrinter):
         sources = f"[{earlier.text}, %{before}], [{later.text}, %{self.label}]"
         return f"{result.text} = phi {type_name(result.type)} {sources}"
 
-    def instruction(self, instruction: Instruction, *operands: Operand) -> Operand:
+    def arithmetic(self, instruction: Instruction) -> Operand:
+        a, b = instruction.operands
+        return self.binary(instruction.code, self.operands[a], self.operands[b])  # type: ignore[arg-type]
+
+    def advance(self, instruction: Instruction) -> Operand:
+        base, steps = instruction.operands
+        place = f"{self.operands[base].typed}, {self.operands[steps].typed}"
+        return self.assign(ADDRESS, f"getelementptr i{8 * instruction.detail}, {place}")
+
+    def get(self, instruction: Instruction) -> Operand:
+        return self.variables[instruction.detail]
+
+    def set(self, instruction: Instruction) -> Operand:
+        value = self.variables[instruction.detail] = self.operands[instruction.operands[0]]
+        return value
+
+    def constant(self, instruction: Instruction) -> Operand:
+        return constant(instruction.type, instruction.detail)
+
+    def instruction(self, instruction: Instruction) -> Operand:
         code, type, detail = instruction.code, instruction.type, instruction.detail
-        # The commonest come first.
+        operands = tuple(map(self.operands.__getitem__, instruction.operands))
+        if isinstance(code, Op):
+            return self.operator(code, type, *operands)
         match code:
-            case Op():
-                return self.operator(code, type, *operands)
-            case Code.ADVANCE:
-                return self.assign(type, f"getelementptr i{8 * detail}, {operands[0].typed}, {operands[1].typed}")
-            case Code.GET:
-                return self.variables[detail]
-            case Code.SET:
-                self.variables[detail] = operands[0]
-                return operands[0]
-            case Code.LOAD | Code.GATHER:
-                return self.load(code, type, *operands)
-            case Code.MULTIPLY_ADD:
-                return self.multiply_add(*operands)
             case Code.SPLAT:
                 return self.splat(type, *operands)
-            case Code.CONSTANT:
-                return constant(type, detail)
+            case Code.STORE | Code.SCATTER:
+                return self.store(code, *operands)
+            case Code.GATHER:
+                return self.gather(type, *operands)
             case Code.PART | Code.PARTS:
                 return Operand(type, f"%{code.name.lower()}")
             case Code.ARGUMENT:
@@ -162,22 +174,28 @@ class _Printer(DotPrinter):
             case Code.PREFETCH:
                 return self.call(NOTHING, "llvm.prefetch.p0", operands[0], "i32 0", f"i32 {4 - detail}", "i32 1")
             case Code.LOAD_PAIRS:
-                narrow = self.load(Code.LOAD, Type(DType.int8, 2 * type.lanes), *operands)
+                narrow = self.assign(
+                    pairs := Type(DType.int8, 2 * type.lanes), f"load {type_name(pairs)}, {operands[0]}, align 1"
+                )
                 return self.operator(
                     Op.BITCAST, type, self.operator(Op.CAST, Type(DType.int16, 2 * type.lanes), narrow)
                 )
-            case Code.STORE | Code.SCATTER:
-                return self.store(code, *operands)
         return self.vector_operator(code, type, detail, *operands)
 
-    def load(self, code: Code, type: Type, address: Operand, *rest: Operand) -> Operand:
-        if code is Code.LOAD and not rest:
-            return self.assign(type, f"load {type_name(type)}, {address}, align 1")
-        zeros = f"{type_name(type)} zeroinitializer"
-        if code is Code.LOAD:
-            return self.call(type, f"llvm.masked.load.{suffix(type)}.p0", address, "i32 1", rest[0], zeros)
+    def fused(self, instruction: Instruction) -> Operand:
+        a, b, c = instruction.operands
+        return self.multiply_add(self.operands[a], self.operands[b], self.operands[c])
+
+    def load(self, instruction: Instruction) -> Operand:
+        type, address = instruction.type, self.operands[instruction.operands[0]]
+        if len(instruction.operands) == 1:
+            return self.assign(type, f"load {type_name(type)}, {address.typed}, align 1")
+        mask = self.operands[instruction.operands[1]]
+        return self.call(type, f"llvm.masked.load.{suffix(type)}.p0", address, "i32 1", mask, _zeros(type))
+
+    def gather(self, type: Type, base: Operand, offsets: Operand, *mask: Operand) -> Operand:
         name = f"llvm.masked.gather.{suffix(type)}.v{type.lanes}p0"
-        return self.call(type, name, self.addresses(type, address, rest[0]), "i32 1", _mask(type, rest[1:]), zeros)
+        return self.call(type, name, self.addresses(type, base, offsets), "i32 1", _mask(type, mask), _zeros(type))
 
     def store(self, code: Code, address: Operand, *rest: Operand) -> Operand:
         value, *mask = rest[1:] if code is Code.SCATTER else rest
@@ -189,7 +207,7 @@ class _Printer(DotPrinter):
             self.call(NOTHING, f"llvm.masked.store.{suffix(type)}.p0", value, address, "i32 1", mask[0])
         else:
             head = self.enter(mask[0]) if mask else None
-            self.line(f"store {value}, {address}, align 1")
+            self.line(f"store {value.typed}, {address.typed}, align 1")
             if head:
                 self.leave(head)
         return value
@@ -197,6 +215,22 @@ class _Printer(DotPrinter):
     def addresses(self, type: Type, base: Operand, offsets: Operand) -> str:
         addresses = self.assign(base.type, f"getelementptr {type_name(Type(type.dtype))}, {base}, {offsets}")
         return f"<{type.lanes} x ptr> {addresses.text}"
+
+
+# A table finds these at once, where a `match` tries its cases in turn.
+_COMMONEST: dict[Op | Code, Callable[[_Printer, Instruction], Operand]] = {
+    **dict.fromkeys((Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.AND, Op.OR, *COMPARISONS), _Printer.arithmetic),
+    Code.ADVANCE: _Printer.advance,
+    Code.GET: _Printer.get,
+    Code.SET: _Printer.set,
+    Code.CONSTANT: _Printer.constant,
+    Code.MULTIPLY_ADD: _Printer.fused,
+    Code.LOAD: _Printer.load,
+}
+
+
+def _zeros(type: Type) -> str:
+    return f"{type_name(type)} zeroinitializer"
 
 
 def _is_hot(loop: Loop, carries: bool) -> bool:
