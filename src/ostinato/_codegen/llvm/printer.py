@@ -82,12 +82,13 @@ class _Printer(DotPrinter):
         self.start(f"{head}.end")
 
     def hide_addresses(self, body: Block) -> dict[Instruction, Operand]:
-        """Freezes those that a loop takes from outside, and returns them as they were.
+        """Freezes those from outside that a loop advances, and returns them as they were.
 
         Strength reduction would otherwise try every way to regroup their terms. ARM's addressing modes gain from that.
         """
-        used = (each for statement in body if isinstance(statement, Instruction) for each in statement.operands)
-        outer = {each: self.operands[each] for each in used if each.type == ADDRESS and each in self.operands}
+        advance = Code.ADVANCE
+        bases = (each.operands[0] for each in body if isinstance(each, Instruction) and each.code is advance)
+        outer = {each: self.operands[each] for each in bases if each in self.operands}
         self.operands |= {each: self.assign(ADDRESS, f"freeze {address}") for each, address in outer.items()}
         return outer
 
