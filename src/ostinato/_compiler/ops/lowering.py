@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ostinato._compiler.ops.registry import NEWEST_OPSETS
 from ostinato._compiler.ops.scope import Scope, check_known, parameter
@@ -14,8 +13,7 @@ from ostinato._errors import InvalidGraph
 from ostinato._heuristics import LIKELY_REQUESTS
 from ostinato._ir.graph import Call, Graph, SymbolicType, is_host_value
 from ostinato._ir.tensor import Tensor, Value
-from ostinato._onnx.model import Declaration, Model
-from ostinato._onnx.model import Graph as ModelGraph
+from ostinato._onnx.model import Declaration, Model, Node
 from ostinato._plan.plan import Example
 from ostinato._symbolic.constraints import (
     Condition,
@@ -32,7 +30,8 @@ from ostinato._symbolic.index import symbols
 from ostinato._types import ContainerType
 
 # What one lowering learns, such as that two sizes are equal, makes the next one simpler. Two lowerings are usual.
-_MOST_LOWERINGS = 4
+# The first few of a deep model may be cut short.
+_MOST_LOWERINGS, _MOST_RESTARTS = 4, 2
 _DEEP = 256
 _FAMILY = 8
 # This many Plans are specialised to how their example broadcasts. The next one broadcasts dynamically.
@@ -98,20 +97,21 @@ def _lower(model: Model, example: Example | None, equals: Mapping[str, Symbol], 
     avoids_guards = example is not None and example.refusals >= _SPECIALISED
     facts = Facts(_example_values(inputs, example), avoids_guards, dynamic_broadcast, equals=dict(equals))
     premises: list[Condition] = []
-    for remaining, part in reversed(list(enumerate([model.graph] * _MOST_LOWERINGS + _beginning(model.graph)))):
+    for remaining in reversed(range(_MOST_LOWERINGS + _MOST_RESTARTS * (len(model.graph.nodes) >= _DEEP))):
         constraints = Constraints(facts, conditions=list(premises))
         scope = Scope({**NEWEST_OPSETS, **model.opsets}, constraints)
         scope.values.update({name: parameter(_refined(kind, facts), name, True) for name, kind in inputs.items()})
         parameters = list(scope.values.values())
         results: list[Value] = []
-        with collecting(constraints), suppress(Unreachable):
+        nodes = _until_settled(model.graph.nodes, constraints) if remaining >= _MOST_LOWERINGS else None
+        with collecting(constraints), suppress(Unreachable, _Restart):
             for name in kinds.keys() - inputs.keys():
                 constraints.enter(f"input {name!r}")
                 need_example("its rank")
             if not dynamic_broadcast:
                 _assume_alike(fed, scope)
-            results = scope.lower(part)
-        if part is model.graph and not (constraints.premises and remaining):
+            results = scope.lower(model.graph, nodes)
+        if not (constraints.premises and remaining):
             break
         used = constraints.conditions[: constraints.premises]
         premises = [each for each in used if each.adds_facts and facts.depends_only_on_inputs(each.holds)]
@@ -125,10 +125,19 @@ def _lower(model: Model, example: Example | None, equals: Mapping[str, Symbol], 
     return Lowered(graph, inputs, facts.elements, tuple(named))
 
 
-def _beginning(graph: ModelGraph) -> list[ModelGraph]:
-    """The first layers of a deep model. They usually yield all the facts, which saves lowering the rest twice."""
-    count = len(graph.nodes)
-    return [replace(graph, nodes=graph.nodes[: count // 8], outputs=())] if count >= _DEEP else []
+class _Restart(Exception):
+    """Lowering has learned facts, and the rest of the model is unlikely to add to them."""
+
+
+def _until_settled(nodes: Sequence[Node], constraints: Constraints) -> Iterator[Node]:
+    """The first layers of a deep model usually yield all the facts. Starting over saves lowering the rest twice."""
+    premises = learned_at = 0
+    for place, node in enumerate(nodes):
+        if constraints.premises != premises:
+            premises, learned_at = constraints.premises, place
+        if premises and max(len(nodes) // 16, learned_at * 3 // 2) <= place <= len(nodes) // 2:
+            raise _Restart
+        yield node
 
 
 def _assume_alike(inputs: Sequence[Declaration], scope: Scope) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -51,12 +51,12 @@ class Scope:
         inner.counters += () if counter is None else (counter,)
         return inner
 
-    def lower(self, graph: model.Graph) -> list[Value]:
-        """The graph's outputs, once its inputs are among the values."""
+    def lower(self, graph: model.Graph, nodes: Iterable[model.Node] | None = None) -> list[Value]:
+        """The graph's outputs, once its inputs are among the values. `nodes` lets a caller watch its progress."""
         for name, weight in graph.weights.items():
             if name not in self.values:
                 self.values[name] = constant(weight)
-        for node in graph.nodes:
+        for node in nodes or graph.nodes:
             try:
                 self._lower_node(node)
             except (InvalidGraph, Unsupported) as error:
