@@ -52,6 +52,14 @@ def test_the_weights_of_a_softmax_end_at_zero():
     assert not found[x < -88].any()
 
 
+def test_the_quickest_exp_is_right_where_its_result_is_normal():
+    x = np.clip(samples(), -88, 89)
+    found, is_finite = evaluate(elementary.normal_exp, x), ~(x > 88.3)
+    np.testing.assert_allclose(found[is_finite], exactly(Op.EXP, x[is_finite]), rtol=5e-7, atol=2e-38)
+    assert not found[x == -88].any()
+    assert np.isposinf(found[x == 89]).all()
+
+
 def test_power_follows_c():
     x, y = (grid.ravel() for grid in np.meshgrid(signed([*SPECIAL, 0.3, 0.99, 1.5, 7]), signed([*SPECIAL, 0.75, 9])))
     np.testing.assert_allclose(evaluate(elementary.power, x, y), exactly(Op.POWER, x, y), rtol=4e-6, atol=2e-45)

@@ -47,6 +47,16 @@ def softmax_weight(x: Expr) -> Expr:
     return mantissa * _power_of_two(exponent)
 
 
+def normal_exp(x: Expr) -> Expr:
+    """The quickest `exp`, for an x from -88 to 89. It gives 0 below about 1e-38, and infinity above about 2e38.
+
+    It rounds by adding a large number, and so is not for a compiler that reassociates floats, as a shader's may.
+    """
+    shifter = 1.5 * 2**23 + 127
+    biased = x * math.log2(math.e) + shifter
+    return _exp_series(x, biased - shifter) * (_bits(biased) << 23).bitcast(DType.float32)
+
+
 def log(x: Expr) -> Expr:
     exponent, rest = _log_parts(x)
     finite = exponent * _LOG_TWO[0] + (exponent * _LOG_TWO[1] + rest)
@@ -163,9 +173,13 @@ def _scale(x: Expr, exponent: Expr) -> Expr:
 def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     """A float near 1, and the int32 power of two that scales it to exp(x)."""
     exponent = round_even(x * math.log2(math.e))
+    return _exp_series(x, exponent), exponent.astype(DType.int32)
+
+
+def _exp_series(x: Expr, exponent: Expr) -> Expr:
+    """`exp(x) / 2**exponent`, where that is near 1."""
     rest = x + exponent * -_LOG_TWO[0] + exponent * -_LOG_TWO[1]
-    series = _polynomial(rest, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559))
-    return series, exponent.astype(DType.int32)
+    return _polynomial(rest, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559))
 
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:

@@ -24,11 +24,11 @@ from ostinato._codegen.vector.attention import (
     valued_keys,
 )
 from ostinato._codegen.vector.emitter import Emitter, MutableExpr, read
+from ostinato._codegen.vector.fast_math import softmax_weight
 from ostinato._codegen.vector.nests import Vector, shared, sweep, vector, vectors
 from ostinato._codegen.vector.reductions import emit_reductions
 from ostinato._codegen.vector.tile import accumulate, tallest
 from ostinato._codegen.vector.transposition import copy_transposed
-from ostinato._ir.elementary import softmax_weight
 from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Store
 from ostinato._ir.scalar import Expr, masked
 from ostinato._symbolic.dim import Axis, Dim, Extremum, bounds, ceil_divide, evaluate, known_factor, product

@@ -13,11 +13,11 @@ from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.accesses import as_expr
 from ostinato._codegen.vector.attention import FLOAT, SUM, WIDEST, bound, query_cycles, shift_for, valued_keys
 from ostinato._codegen.vector.emitter import Emitter, read
+from ostinato._codegen.vector.fast_math import softmax_weight
 from ostinato._codegen.vector.loops import Code
 from ostinato._codegen.vector.nests import nest, shared, sweep, vectors
 from ostinato._codegen.vector.reductions import emit_reductions
 from ostinato._codegen.vector.rowwise import reduce_row
-from ostinato._ir.elementary import softmax_weight
 from ostinato._ir.kernel import NORM, PEAK, Attention, Buffer, Read, Reduction, Store
 from ostinato._ir.operators import Op
 from ostinato._ir.scalar import Expr, scalar
