@@ -100,7 +100,7 @@ LONG_ROW_LAUNCHES = 4
 SHORT_STRETCH = 64
 INTERLEAVED_ROWS = 16
 # From this many elements on, a tensor is taken to be streamed from memory.
-STREAMED_SIZE = 1 << 20
+STREAMED_SIZE = 1 << 19
 # Scanning an element takes about as long as reducing this many.
 SCAN_COST = 4
 # The numbers of parts that are tried for a product's depth, and the least depth of a part.

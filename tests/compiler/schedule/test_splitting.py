@@ -119,6 +119,7 @@ def test_a_deep_narrow_product_fills_the_device(device):
 
 def test_a_processor_sums_far_apart_columns_a_few_at_a_time():
     assert "combine" in stages_taken("ReduceSum(x, [0])", "1001x2048", "cpu", [0, 1])
+    assert "combine" in stages_taken("MatMul(x, w)", "1x1001,1001x2048", "cpu", [0, 1])
 
 
 @pytest.mark.parametrize(

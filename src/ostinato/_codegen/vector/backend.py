@@ -168,9 +168,11 @@ class VectorBackend:
             return _Stages([("", _tiled(kernel, panels, source))], (), packings)
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:
             return _Stages([("", _loops(_untiled(kernel)))])
-        packed = Buffer(scratch, source.dtype, panels.size, False)
         if panels.holds_as_is(kernel):
             return _Stages([("", _tiled(kernel, panels, source))])
+        if contraction.packs_locally(kernel, panels, self.machine):
+            return _Stages([("", _tiled(kernel, panels, None))])
+        packed = Buffer(scratch, source.dtype, panels.size, False)
         return _Stages([("", _tiled(kernel, panels, packed))]).after(
             "pack", _loops(panels.packing(kernel, packed)), packed
         )
@@ -241,7 +243,7 @@ def _loops(kernel: Kernel) -> Tile:
     return Tile("points", partial(pointwise.lower, points=points), kernel.written)
 
 
-def _tiled(kernel: Contraction, panels: Panels, packed: Buffer) -> Tile:
+def _tiled(kernel: Contraction, panels: Panels, packed: Buffer | None) -> Tile:
     lower = partial(contraction.lower, kernel=kernel, panels=panels, packed=packed)
     return Tile(f"panels of {panels.width}", lower, kernel.written)
 

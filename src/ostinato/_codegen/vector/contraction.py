@@ -13,14 +13,15 @@ from ostinato._codegen.vector import costs
 from ostinato._codegen.vector.blocking import Blocking
 from ostinato._codegen.vector.emitter import Emitter
 from ostinato._codegen.vector.epilogue import Epilogue
-from ostinato._codegen.vector.loops import Code, Instruction
+from ostinato._codegen.vector.local_panels import MOST_BYTES, LocalPanel
+from ostinato._codegen.vector.loops import Code, Instruction, Machine
 from ostinato._codegen.vector.nests import merged, shared, vectors
 from ostinato._codegen.vector.panels import Panels
 from ostinato._codegen.vector.tile import Prefetch, Tile
-from ostinato._codegen.vector.widening import WidePanel
+from ostinato._dtypes import DType
 from ostinato._ir.kernel import Buffer, Contraction
-from ostinato._symbolic.dim import Axis, Dim, at_most, bounds, ceil_divide, known_factor, less_than, never
-from ostinato._symbolic.index import extents, loops, ravel, volume
+from ostinato._symbolic.dim import Axis, Dim, at_most, bounds, ceil_divide, evaluate, known_factor, less_than, never
+from ostinato._symbolic.index import extents, loops, ravel, stride, volume
 from ostinato._symbolic.term import substitute
 
 _LINE = 64
@@ -36,14 +37,30 @@ def with_fewest_batches(kernel: Contraction) -> Contraction:
     return dataclasses.replace(kernel, batch=batch, rows=rows)
 
 
-def lower(code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> Dim:
+def packs_locally(kernel: Contraction, panels: Panels, machine: Machine) -> bool:
+    """Whether to pack each panel as it is needed. That saves a trip to memory, but every block of rows repeats it."""
+    if len(kernel.depth) != 1 or len(kernel.columns) != 1:
+        return False
+    blocking = Blocking(machine, panels, kernel.rows, kernel.left.dtype)
+    is_contiguous = 1 in (stride(kernel.right.offset, axis) for axis in kernel.depth + kernel.columns)
+    has_few_rows = costs.size_hint(volume(kernel.rows)) <= 2 * blocking.most_tiles * blocking.heights[0]
+    return is_contiguous and has_few_rows and _fits_locally(blocking)
+
+
+def _fits_locally(blocking: Blocking) -> bool:
+    depth = volume(blocking.steps)
+    return isinstance(depth, int) and 0 < depth * blocking.panels.width * blocking.dtype.itemsize <= MOST_BYTES
+
+
+def lower(code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer | None) -> Dim:
+    """Without a `packed` right operand, it packs locally."""
     return _Tiling(code, kernel, panels, packed).lower()
 
 
 class _Tiling:
-    def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer) -> None:
+    def __init__(self, code: Emitter, kernel: Contraction, panels: Panels, packed: Buffer | None) -> None:
         self.code, self.panels, self.dtype = code, panels, kernel.left.dtype
-        self.packed = code.view(code.element(packed, 0), panels.dtype)
+        self.packed = packed and code.view(code.element(packed, 0), panels.dtype)
         self.rows = volume(kernel.rows)
         self.left_rows, left = merged(kernel.rows, panels.left_of(kernel))
         self.blocking = blocking = Blocking(code.machine, panels, self.left_rows, self.dtype)
@@ -51,8 +68,11 @@ class _Tiling:
         self.epilogue = Epilogue(code, kernel, panels, self.height)
         self.is_transposed = self.epilogue.is_transposed
         self.depth_block, self.depth = Axis(blocking.depth_blocks, "depth_block"), volume(blocking.steps)
-        self.left = substitute(left, blocking.position(self.depth_block))
-        self.wide = WidePanel.of(code, panels.dtype, self.depth * panels.width)
+        self.left, self.right = substitute((left, kernel.right), blocking.position(self.depth_block))
+        # Without an instruction for it, widening a vector of float16 takes a dozen.
+        widens = panels.dtype is DType.bfloat16 or (panels.dtype is DType.float16 and not code.machine.has_float16)
+        is_local = packed is None or (widens and _fits_locally(blocking))
+        self.local = LocalPanel(code, evaluate(self.depth, {}), panels.width, self.dtype) if is_local else None
 
     def lower(self) -> Dim:
         code, panels = self.code, self.panels
@@ -72,11 +92,8 @@ class _Tiling:
                 tile, index[self.depth_block] = first + later, depth_block
                 place = ravel([matrix, group, panel, depth_block], [*panels.shape[:3], self.blocking.depth_blocks])
                 sums = code.view(code.element(partial_sums, later * tile_size), self.dtype, is_written=True)
-                weights = code.element(self.packed, place * self.depth * panels.width)
                 with code.when(less_than(number := block * block_tiles + tile, tiles)):
-                    prefetch = self._next_panel(weights, tile, block_tiles)
-                    source = code.view(weights, panels.dtype)
-                    source = self.wide.holding(source, place) if self.wide else source
+                    source, prefetch = self._panel(index, place, panel, tile, block_tiles)
                     self._tile(index, code.named(number, tiles), panel, source, sums, prefetch)
             if self.is_transposed:
                 stores, rows = substitute(self.epilogue.stores, index), bounds(together)[1] * self.height
@@ -84,6 +101,22 @@ class _Tiling:
         count, work = volume(outer_axes) * panels.count, volume(panels.depth) + costs.cycles(self.epilogue.stores)
         units = count * (blocks if waits else tiles)
         return costs.parts(units, count * tiles * work * (tile_size // self.lanes))
+
+    def _panel(
+        self, index: dict[Axis, Dim], place: Dim, panel: Dim, tile: Dim, block_tiles: Dim
+    ) -> tuple[Buffer, Prefetch]:
+        """What a tile reads its columns from, and what it prefetches meanwhile."""
+        code, panels, local = self.code, self.panels, self.local
+        if self.packed is None:
+            assert local
+            (step,), (column,) = self.blocking.steps, panels.columns
+            local.pack(place, substitute(self.right, index), step, column, panel * panels.width)
+            return local.buffer, lambda step: None
+        weights = code.element(self.packed, place * self.depth * panels.width)
+        source, prefetch = code.view(weights, panels.dtype), self._next_panel(weights, tile, block_tiles)
+        if local:
+            local.widen(place, source)
+        return local.buffer if local else source, prefetch
 
     def _tile(
         self, index: dict[Axis, Dim], number: Dim, panel: Dim, source: Buffer, sums: Buffer, prefetch: Prefetch
@@ -113,7 +146,7 @@ class _Tiling:
         if self.is_transposed:
             block_tiles = _WIDEST_VECTOR * (2 if self.height <= 4 else 1)
             return ceil_divide(tiles, block_tiles), block_tiles
-        if tiles == 0 or not (self.blocking.streams or self.wide):
+        if tiles == 0 or not (self.blocking.streams or self.local):
             return tiles, 1
         blocks = ceil_divide(tiles, self.blocking.most_tiles)
         return blocks, self.code.named(ceil_divide(tiles, blocks), self.blocking.most_tiles + 1)

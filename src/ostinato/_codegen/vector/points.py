@@ -120,6 +120,8 @@ class Points:
         for reduction in find(self.stores, Reduction) if others and not self.updates else ():
             tap = reduction.axes[-1]
             for read in find(reduction, Read) if is_window(tap, reduction.body) else ():
-                if {others[-1], tap} <= set(loops([read.offset])) and stride(read.offset, others[-1]) is not None:
+                step, gap = stride(read.offset, others[-1]), stride(read.offset, tap)
+                is_chunk = gap is not None and step == gap * tap.extent
+                if {others[-1], tap} <= set(loops([read.offset])) and step is not None and not is_chunk:
                     return others[-1]
         return None

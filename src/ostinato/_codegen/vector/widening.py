@@ -6,22 +6,16 @@ import dataclasses
 from typing import TypeVar
 
 from ostinato._codegen.backend import Bucket
-from ostinato._codegen.vector.accesses import as_expr
-from ostinato._codegen.vector.emitter import Emitter, read
+from ostinato._codegen.vector.emitter import read
 from ostinato._codegen.vector.loops import Machine
-from ostinato._codegen.vector.nests import sweep
 from ostinato._dtypes import DType
 from ostinato._ir.instructions import is_capacity
 from ostinato._ir.kernel import Attention, Buffer, Contraction, Kernel, Pointwise, Store, in_symbols
-from ostinato._ir.operators import Op
-from ostinato._ir.scalar import Expr, scalar
-from ostinato._symbolic.dim import Axis, Dim, Symbol, bounds
+from ostinato._symbolic.dim import Axis, Symbol, bounds
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import find, substitute
 
 K = TypeVar("K", bound=Kernel)
-
-_MOST_PANEL_BYTES = 256 << 10
 
 
 def slow_operand(kernel: Kernel, machine: Machine, bucket: Bucket) -> str | None:
@@ -49,32 +43,6 @@ def with_wide(kernel: K, operand: str, dtype: DType, position: int) -> tuple[Poi
     wide, place = Buffer(position, dtype, narrow.size, False), Axis(narrow.size, "place")
     copy = Pointwise((Store(wide, place, read(narrow, place)),), (place,))
     return copy, dataclasses.replace(kernel, **{operand: substitute(term, {narrow: wide})})
-
-
-class WidePanel:
-    """Local memory that holds the latest panel of weights as float32, while the weights themselves stay small."""
-
-    def __init__(self, code: Emitter, size: int) -> None:
-        self.code, self.size = code, size
-        self.buffer = code.local(size, DType.float32)
-        self.current_panel = code.variable(scalar(-1, code.machine.index), None)
-
-    @staticmethod
-    def of(code: Emitter, dtype: DType, size: Dim) -> WidePanel | None:
-        # Without an instruction for it, widening a vector of float16 takes a dozen.
-        is_costly = dtype is DType.bfloat16 or (dtype is DType.float16 and not code.machine.has_float16)
-        if is_costly and isinstance(size, int) and 4 * size <= _MOST_PANEL_BYTES:
-            return WidePanel(code, size)
-        return None
-
-    def holding(self, panel: Buffer, number: Dim) -> Buffer:
-        code = self.code
-        wanted = as_expr(code.index(number))
-        with code.branch(*code.evaluate(Expr.apply(Op.NOT_EQUAL, self.current_panel.get(), wanted))):
-            self.current_panel.set(wanted)
-            for (each,) in sweep(code, self.size, code.machine.lanes(), 1):
-                code.store(Store(self.buffer, each.places, read(panel, each.places)))
-        return self.buffer
 
 
 def _is_full(buffer: Buffer) -> bool:

@@ -20,7 +20,7 @@ from ostinato._compiler.schedule.products import (
     schedule_product,
     schedule_with_prologue,
 )
-from ostinato._compiler.schedule.reductions import schedule_reduction
+from ostinato._compiler.schedule.reductions import as_column_sums, schedule_reduction
 from ostinato._compiler.schedule.scans import schedule_scan
 from ostinato._dtypes import Array, DType
 from ostinato._ir.kernel import (
@@ -85,6 +85,8 @@ def _cases(kernel: Kernel, scheduler: Scheduler) -> Sequence[Case]:
             return schedule_reduction(kernel, scheduler)
         case Scan():
             return schedule_scan(kernel, scheduler)
+        case Contraction() if sums := as_column_sums(kernel, scheduler.hardware):
+            return schedule_reduction(sums, scheduler)
         case Contraction() | QuantizedMatMul():
             if not scheduler.backend.can_tile(kernel) or is_tiny(kernel, scheduler.hardware):
                 return _cases(kernel.decomposed(), scheduler)

@@ -22,7 +22,7 @@ from ostinato._heuristics import (
     typical_stride,
 )
 from ostinato._ir import scalar
-from ostinato._ir.kernel import Axes, Buffer, Pointwise, Read, Reduction, Rowwise, Store, dependency_levels
+from ostinato._ir.kernel import Axes, Buffer, Contraction, Pointwise, Read, Reduction, Rowwise, Store, dependency_levels
 from ostinato._ir.loops import simplify_loops
 from ostinato._ir.operators import identity
 from ostinato._ir.scalar import Computed, Expr
@@ -72,11 +72,21 @@ def schedule_reduction(kernel: Rowwise, scheduler: Scheduler) -> list[Case]:
         splitting = replace(splitting, few=MAX_SIZE + 1, chunk=hardware.unit_elements // INTERLEAVED_ROWS)
     elif hardware.streams and _walks_down_columns(kernel):
         lines = hardware.unit_elements // max(int(typical_stride(_main_offset(kernel), kernel.columns[-1])), 1)
-        splitting = replace(splitting, few=MAX_SIZE + 1, chunk=max(lines, hardware.streams))
+        # Lines that are a power of two apart compete for one set of a cache, which has half as many ways.
+        splitting = replace(splitting, few=MAX_SIZE + 1, chunk=max(lines, hardware.streams) // 2)
     dtypes = {reduction.dtype for reduction in find(kernel, Reduction)}
     if not splitting.is_reachable or not 0 < len(dtypes) <= hardware.spare_bindings(kernel):
         return unsplit
     return splitting.cases(unsplit, _split(kernel, kept, splitting.chunk, scheduler))
+
+
+def as_column_sums(product: Contraction, hardware: Hardware) -> Rowwise | None:
+    """One row by a large matrix that is not packed ahead, if a prefetcher could not follow that down its columns."""
+    if not hardware.streams or product.right.buffer.constant or volume(product.rows) != 1 or not product.depth:
+        return None
+    plain = product.decomposed()
+    sums = Rowwise(plain.stores, plain.axes, product.depth, False)
+    return sums if not find(product.stores, Reduction) and _walks_down_columns(sums) else None
 
 
 def _main_offset(kernel: Rowwise) -> Dim:
