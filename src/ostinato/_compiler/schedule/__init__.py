@@ -64,7 +64,7 @@ def schedule(graph: KernelGraph, context: Context) -> KernelGraph:
 def packings_of(kernel: Kernel, context: Context) -> dict[Buffer, Callable[[Array], Array]]:
     """How a kernel's weights will be packed, once it is scheduled."""
     arguments = arguments_of(kernel)
-    outlined = with_size_table(simplify_loops(with_parameters(kernel, arguments)), {})
+    outlined = SizeTable().applied(simplify_loops(with_parameters(kernel, arguments)))
     found = schedule_kernel(outlined, Scheduler(context.backend, len(outlined.buffers)))
     return {arguments[position]: pack for position, pack in found.packings.items()}
 
