@@ -80,6 +80,7 @@ class OperatorPrinter:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.indent = "  "
+        self.loops = 0
         self._serial = itertools.count()
 
     def line(self, text: str) -> None:
@@ -178,7 +179,8 @@ class OperatorPrinter:
             return self.binary(op, a, b)
         zero, one, minus_one = (_number(a.type, value) for value in (0, 1, -1))
         is_zero = self.binary(Op.EQUAL, b, zero)
-        safe = self._choose(is_zero, one, b)
+        # LLVM adds a branch to a 32-bit division, which only a loop repays. It leaves a divisor from `xor` alone.
+        safe = self._choose(is_zero, one, b) if self.loops else self.binary(Op.XOR, b, self._cast(is_zero, b.type))
         if a.type.dtype.is_signed:
             safe = self._select(Op.EQUAL, b, minus_one, one, safe)
         result = self.binary(op, a, safe)

@@ -63,7 +63,9 @@ class _Printer(DotPrinter):
         self.indent += "  "
         place, self.operands[loop.counter] = len(self.lines), counter
         self.variables |= carried
+        self.loops += 1
         self.block(loop.body)
+        self.loops -= 1
         self.operands |= hidden
         following = self.assign(counter.type, f"add nsw {counter}, 1")
         if not is_hot:
