@@ -163,3 +163,9 @@ def test_a_value_that_is_to_be_kept_is_stored():
     kept = plan_of(model, example=Example({"x": (2, 8)}, kept=("a",)))
     assert [set(step.results) for step in steps(plan_of(model))] == [{"y"}]
     assert [set(step.results) for step in steps(kept)] == [{"a"}, {"y"}]
+
+
+def test_an_empty_result_may_have_free_axes(provider):
+    body = "shape = Shape(x)  emptied = Mul(shape, kept)  y = ConstantOfShape(emptied)"
+    model = build(f"g (float[B, 6, N, 64] x) => (float[B, 6, 0, 64] y) {{ {body} }}", kept=np.array([1, 1, 0, 1]))
+    agree(model, {"x": normal(2, 6, 3, 64)}, provider=provider)

@@ -91,7 +91,9 @@ class Points:
         is_bitwise = all(each.op in _BITWISE for each in find(self.stores, Apply) if along in free_axes(each))
         if not (is_dense and is_bitwise) or self.steps or self.updates or find(self.stores, Reduction):
             return 1
-        return max(4 // max(each.buffer.dtype.itemsize for each in accesses if along in loops([each.offset])), 1)
+        # No offset of an empty tensor need use the axis.
+        sizes = (each.buffer.dtype.itemsize for each in accesses if along in loops([each.offset]))
+        return max(4 // max(sizes, default=4), 1)
 
     def unrolled(self, axis: Axis) -> Points:
         places = range(evaluate(axis.extent, {}))
