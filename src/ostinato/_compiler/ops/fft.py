@@ -9,9 +9,10 @@ from ostinato._compiler.ops.common import moved_axis, one_of
 from ostinato._compiler.ops.loops import Iteration, repeat
 from ostinato._compiler.ops.scope import Scope
 from ostinato._compiler.ops.slicing import narrowed
+from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.arithmetic import cos, remainder, sin, where
-from ostinato._ir.primitives import matmul
+from ostinato._ir.primitives import concatenate, matmul
 from ostinato._ir.scalar import Expr, holds, position, scalar, within
 from ostinato._ir.tensor import Tensor, Value, tabulate
 from ostinato._symbolic.constraints import require, specialize
@@ -25,6 +26,7 @@ from ostinato._symbolic.dim import (
     indicator,
     less_than,
     maximum,
+    product,
     same,
     total,
 )
@@ -90,11 +92,7 @@ def _by_convolution(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
         whole = scalar(j, DType.int64)
         return remainder(whole * whole, scalar(size, DType.int64) * 2).astype(x.dtype) / size * (sign * math.pi)
 
-    def forward(*signals: Tensor) -> list[Tensor]:
-        if isinstance(half, int):
-            return [_swapped(transform(_swapped(each), 2 * half, -1, scope)) for each in signals]
-        return _in_rounds(signals, *_half_cycle(size), scope)
-
+    cycle = _FixedCycle(2 * half, scope) if isinstance(half, int) else _FreeCycle(*_half_cycle(size), scope)
     chirp = _phasors(x.dtype, size, angle)
 
     def padded(*index: Dim) -> Expr:
@@ -107,14 +105,14 @@ def _by_convolution(x: Tensor, bins: Dim, sign: int, scope: Scope) -> Tensor:
         return within([less_than(j, size)], chirp[part, j], behind) * (1 - 2 * part)
 
     shape = (*batch, 2, 2 * half)
-    signal, taps = forward(tabulate(x.dtype, shape, padded), tabulate(x.dtype, shape[-2:], wrapped))
+    signal, taps = cycle.there(tabulate(x.dtype, shape, padded), tabulate(x.dtype, shape[-2:], wrapped))
 
     # The inverse transform is the forward one with the parts exchanged, before and after.
     def filtered(*index: Dim) -> Expr:
         *row, part, k = index
         return _product(lambda p: signal[(*row, p, k)], lambda p: taps[p, k], 1 - part) / (2 * half)
 
-    (convolved,) = forward(tabulate(x.dtype, shape, filtered))
+    convolved = cycle.back(tabulate(x.dtype, shape, filtered))
 
     def element(*index: Dim) -> Expr:
         *row, k, part = index
@@ -140,46 +138,89 @@ def _power_of_two(size: Dim) -> tuple[Dim, Dim]:
     return Extremum(False, power, 1 << _MOST_BITS), Extremum(False, total(exceeds), _MOST_BITS)
 
 
-def _in_rounds(signals: Sequence[Tensor], half: Dim, bits: Dim, scope: Scope) -> list[Tensor]:
+@dataclass(frozen=True)
+class _FixedCycle:
+    """Transforms planar signals of a known length. `back` is the same transform as `there`."""
+
+    length: int
+    scope: Scope
+
+    def there(self, signal: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
+        return self.back(signal), self.back(taps)
+
+    def back(self, spectrum: Tensor) -> Tensor:
+        return _swapped(transform(_swapped(spectrum), self.length, -1, self.scope))
+
+
+@dataclass(frozen=True)
+class _FreeCycle:
     """Pease's transform of planar signals of length `2 * half`, where `half` is `2 ** bits`.
 
-    Every round reads and writes the same places, so one kernel in a loop serves all lengths.
+    Every round reads and writes the same places, so one loop serves all lengths. `there` leaves the bins with their
+    indices' bits reversed, and `back` takes them so, which a convolution never has to undo.
     """
-    dtype = signals[0].dtype
 
-    def shuffled(x: Tensor) -> Tensor:
-        return tabulate(dtype, x.shape, lambda *i: x[(*i[:-1], position(_reversed(i[-1], bits + 1), 2 * half))])
+    half: Dim
+    bits: Dim
+    scope: Scope
 
-    def butterflies(x: Value, twiddles: Tensor) -> Tensor:
-        assert isinstance(x, Tensor)
+    def there(self, signal: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
+        """By decimation in frequency. The taps go along as one more row."""
+        half, rows = self.half, product(signal.shape[:-2])
 
-        def turned(*index: Dim) -> Expr:
-            *row, part, j = index
-            return _product(lambda p: x[(*row, p, 2 * j + 1)], lambda p: twiddles[p, j], part)
+        def butterflies(x: Tensor, twiddles: Tensor) -> Tensor:
+            halves = x.reshape((rows + 1, 2, 2, half))
+            return _swapped(_turned(_sums_and_differences(halves), twiddles))
 
-        def element(*index: Dim) -> Expr:
-            *row, upper, j = index
-            return x[(*row, 2 * j)] + odd[(*row, j)] * (1 - 2 * upper)
+        both = concatenate([signal.reshape((rows, 2, half, 2)), taps.reshape((1, 2, half, 2))], 0)
+        spectra = self._rounds(both, butterflies, lambda counter: counter)
+        return narrowed(spectra, 0, 0, rows).reshape(signal.shape), narrowed(spectra, 0, rows, 1).reshape(taps.shape)
 
-        odd = tabulate(dtype, (*x.shape[:-1], half), turned)
-        return tabulate(dtype, (*x.shape[:-1], 2, half), element).reshape(x.shape)
+    def back(self, spectrum: Tensor) -> Tensor:
+        """By decimation in time: the same steps transposed, and in the opposite order."""
+        half, rows = self.half, product(spectrum.shape[:-2])
 
-    def iteration(inner: Scope, counter: Symbol, carried: Sequence[Value]) -> Iteration:
-        shift = bits - counter
-        twiddles = _phasors(
-            dtype, half, lambda j: (scalar(j, DType.int32) >> shift << shift).astype(dtype) / half * -math.pi
-        )
-        return Iteration([butterflies(x, twiddles) for x in carried])
+        def butterflies(x: Tensor, twiddles: Tensor) -> Tensor:
+            return _sums_and_differences(_turned(_swapped(x.reshape((rows, 2, half, 2))), twiddles))
 
-    return [x for x in repeat(scope, bits + 1, list(map(shuffled, signals)), iteration) if isinstance(x, Tensor)]
+        signal = self._rounds(spectrum.reshape((rows, 2, 2, half)), butterflies, lambda counter: self.bits - counter)
+        return signal.reshape(spectrum.shape)
+
+    def _rounds(
+        self, x: Tensor, butterflies: Callable[[Tensor, Tensor], Tensor], shift: Callable[[Dim], Dim]
+    ) -> Tensor:
+        """A round turns the second of each pair, by an angle that ignores the lowest `shift` bits of its index."""
+        half = self.half
+        # A loop would compute a table that has no operand again in every round.
+        angles = tabulate(x.dtype, [half], lambda j: scalar(j, x.dtype) / half * -math.pi)
+        table = _phasors(x.dtype, half, lambda j: angles[j])
+
+        def iteration(inner: Scope, counter: Symbol, carried: Sequence[Value]) -> Iteration:
+            def twiddle(part: Dim, second: Dim, j: Dim) -> Expr:
+                coarse = scalar(j, DType.int32) >> shift(counter) << shift(counter)
+                return within([second - 1], inner.capture(table)[part, position(coarse, half)], 1 - part)
+
+            (before,) = carried
+            assert isinstance(before, Tensor)
+            return Iteration([butterflies(before, tabulate(x.dtype, (2, 2, half), twiddle))])
+
+        (result,) = repeat(self.scope, self.bits + 1, [x], iteration)
+        assert isinstance(result, Tensor)
+        return result
 
 
-def _reversed(index: Dim, bits: Dim) -> Expr:
-    """An index of so many bits, with those in the opposite order."""
-    word = scalar(index, DType.uint32)
-    for shift, mask in (1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF):
-        word = word >> shift & mask | (word & mask) << shift
-    return (word >> 32 - bits).astype(DType.int32)
+def _sums_and_differences(pairs: Tensor) -> Tensor:
+    """Of [row, part, 2, half]."""
+    return tabulate(
+        pairs.dtype, pairs.shape, lambda i, part, k, j: pairs[i, part, 0, j] + pairs[i, part, 1, j] * (1 - 2 * k)
+    )
+
+
+def _turned(pairs: Tensor, twiddles: Tensor) -> Tensor:
+    def element(i: Dim, part: Dim, k: Dim, j: Dim) -> Expr:
+        return _product(lambda p: pairs[i, p, k, j], lambda p: twiddles[p, k, j], part)
+
+    return tabulate(pairs.dtype, pairs.shape, element)
 
 
 def _phasors(dtype: DType, size: Dim, angle: Callable[[Dim], Expr]) -> Tensor:
