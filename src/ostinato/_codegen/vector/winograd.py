@@ -114,9 +114,14 @@ class Winograd:
 
     def weights(self, flat: Array) -> Array:
         transform = reduce(np.kron, [self.scheme.weights] * len(self.slid)).astype(np.float32)
-        windows = widen(flat, self.kernel.right.buffer.dtype).reshape(self.taps ** len(self.slid), -1)
+        outputs = evaluate(volume(self.kernel.columns), {})
+        windows = widen(flat, self.kernel.right.buffer.dtype).reshape(self.taps ** len(self.slid), -1, outputs)
         pieces = np.split(windows, range(transform.shape[1], len(windows), transform.shape[1]))
-        return np.hstack([transform[:, : len(piece)] @ piece for piece in pieces]).reshape(-1)
+        mapped = np.empty((len(transform), len(pieces), *windows.shape[1:]), np.float32)
+        for number, piece in enumerate(pieces):
+            # One large product would wake BLAS's threads, which then spin on the cores that are building kernels.
+            np.matmul(transform[:, : len(piece)], piece.swapaxes(0, 1), out=mapped[:, number].swapaxes(0, 1))
+        return mapped.reshape(-1)
 
     def pixel(self, *place: Dim) -> Expr:
         """An element of the padded image, which is 0 where no window reaches."""
