@@ -198,7 +198,8 @@ class _FreeCycle:
         def iteration(inner: Scope, counter: Symbol, carried: Sequence[Value]) -> Iteration:
             def twiddle(part: Dim, second: Dim, j: Dim) -> Expr:
                 coarse = scalar(j, DType.int32) >> shift(counter) << shift(counter)
-                return within([second - 1], inner.capture(table)[part, position(coarse, half)], 1 - part)
+                looked_up = inner.capture(table)[part, position(coarse, half)]
+                return within([second - 1], looked_up, scalar(1 - part, x.dtype.compute))
 
             (before,) = carried
             assert isinstance(before, Tensor)
