@@ -38,6 +38,7 @@ from ostinato._lazy import cached_property
 from ostinato._symbolic.constraints import broadcast_size, clash, decide_same, may_differ, require
 from ostinato._symbolic.dim import Dim, Shape, maximum, minimum, product, same, terms
 from ostinato._symbolic.index import MAX_NESTING, at, axes_of, nesting, ravel, reindex, symbols
+from ostinato._symbolic.memo import memoized
 from ostinato._symbolic.term import Interned, Term, find, transform, walk
 
 # A tensor of up to this many elements is evaluated element by element at compile time, as long as each expression stays
@@ -310,10 +311,8 @@ def tabulate(dtype: DType, shape: Iterable[Dim], element: Callable[..., Expr]) -
         raise TypeError(f"an element of a {dtype} tensor cannot be {body.dtype}")
     if isinstance(body, Load) and (body.mask, body.index) == ((), axes) and body.tensor.fields[:2] == (dtype, shape):
         return body.tensor
-    if (indices := _few_indices(shape)) and _loads_only_data(body):
-        elements = tuple(_shortest(at(body, axes, index)) for index in indices)
-        if None not in elements:
-            return Literal(dtype, shape, elements)  # type: ignore[arg-type]
+    if _few_indices(shape) and _loads_only_data(body) and None not in (elements := _elements(body, shape)):
+        return Literal(dtype, shape, elements)  # type: ignore[arg-type]
     return Map(dtype, shape, body)
 
 
@@ -379,6 +378,12 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(functools.reduce(broadcast_size, column) for column in columns)[::-1]
 
 
+@memoized
+def _elements(body: Expr, shape: Shape) -> tuple[Expr | None, ...]:
+    return tuple(_shortest(at(body, axes_of(shape), index)) for index in _few_indices(shape))
+
+
+@memoized
 def _few_indices(shape: Shape) -> list[Shape]:
     """All the indices of a small shape, and none of any other."""
     known = [size for size in shape if isinstance(size, int)]
