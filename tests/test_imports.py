@@ -4,13 +4,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import ostinato
 from ostinato._api.providers import DEVICES
-from tests.support import mlp, rows, session
+from tests.support import build, mlp, rows, session
 
 IN_A_BROWSER = ["_symbolic", "_onnx", "_ir", "_compiler", "_codegen.wasm", "_codegen.wgsl", "_plan", "_runtime.host"]
+DETECTOR = """g (float[1, 3, 4] boxes, float[1, 1, 3] logits) => (int64[N, 3] kept) {
+    scores = Sigmoid(logits) kept = NonMaxSuppression(boxes, scores, most) }"""
 COMPILER = ("ostinato._compiler", "ostinato._codegen", "triton", "onnx", "torch")
 
 
@@ -53,10 +56,10 @@ session.run(None, {"x": numpy.ones((3, 64), "float32")})
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="LLVM links its object files")
 def test_a_warm_start_on_the_cpu_does_not_load_llvm(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(mlp())
+    (tmp_path / "model.onnx").write_bytes(build(DETECTOR, most=np.int64([2])))
     program = """
 import numpy, ostinato
 session = ostinato.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
-session.run(None, {"x": numpy.ones((3, 64), "float32")})
+session.run(None, {"boxes": numpy.ones((1, 3, 4), "float32"), "logits": numpy.ones((1, 1, 3), "float32")})
 """
     assert ["llvmlite" in imported_by(program, tmp_path / "model.onnx") for _ in range(2)] == [True, False]

@@ -17,11 +17,18 @@ from ostinato._locks import new_lock
 
 
 class Binaries(Protocol):
-    """A cache for this processor's target."""
-
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, binary: bytes) -> None: ...
+
+
+_cache: Binaries | None = None
+
+
+def keep_routines_in(cache: Binaries) -> None:
+    """They are loaded once for the process, so they use the cache of whichever session was opened last."""
+    global _cache
+    _cache = cache
 
 
 class Routines:
@@ -29,27 +36,22 @@ class Routines:
 
     def __init__(self, source: str, exports: Sequence[str], imports: Mapping[str, int]) -> None:
         self._source, self._exports, self._imports = source, exports, imports
-        self._is_prepared = False
+        self._key = hashlib.sha256(f"{SYSTEM} {llvm_features()} {source}".encode()).hexdigest()
         self._binary: bytes | None = None
         self._library: Library | None = None
         self._lock = new_lock()
 
-    def prepare(self, cache: Binaries) -> None:
-        """Takes the code from a cache, or else compiles it on another core and adds it there."""
-        if self._is_prepared:
-            return
-        self._is_prepared, key = True, hashlib.sha256(self._source.encode()).hexdigest()
+    def prepare(self) -> None:
+        """Compiles the code on another core, if the cache does not have it."""
 
-        def compile_and_add() -> None:
+        def compile_code() -> None:
             # A run reports the failure.
             with self._lock, suppress(EPFail):
-                cache.put(key, self._compiled())
+                self._compiled()
 
-        if binary := cache.get(key):
-            self._binary = binary
-        else:
+        if not self._stored():
             with suppress(RuntimeError):
-                threading.Thread(target=compile_and_add, name="ostinato-build").start()
+                threading.Thread(target=compile_code, name="ostinato-build").start()
 
     def __getitem__(self, name: str) -> int:
         with self._lock:
@@ -59,9 +61,17 @@ class Routines:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
             return self._library.exports[name]
 
-    def _compiled(self) -> bytes:
-        self._binary = self._binary or _compile(self._source)
+    def _stored(self) -> bytes | None:
+        if self._binary is None and _cache and (cached := _cache.get(self._key)):
+            self._binary = cached
         return self._binary
+
+    def _compiled(self) -> bytes:
+        if (binary := self._stored()) is None:
+            binary = self._binary = _compile(self._source)
+            if _cache:
+                _cache.put(self._key, binary)
+        return binary
 
 
 def _compile(source: str) -> bytes:

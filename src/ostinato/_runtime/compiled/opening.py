@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ostinato._devices.cpu import pool
+from ostinato._devices.cpu.routines import keep_routines_in
 from ostinato._devices.device import Device
 from ostinato._errors import InvalidGraph
 from ostinato._log import Log
@@ -49,8 +50,9 @@ def open_compiled_model(
     cache = Cache.of_user(log)
     files = ModelFiles(source, dimensions, cache, folder, initializers)
     context, target = files.context(), device.description.target
+    keep_routines_in(BinaryCache(target, Cache(None) if context else cache))
     if target.device == "cpu":
-        pool.routines().prepare(BinaryCache(target, Cache(None) if context else cache))
+        pool.routines().prepare()
     if context:
         files.initializers.refuse("an engine's weights are packed already. Give them to ModelCompiler instead.")
         engine = read_engine(context, files, partial(_choose, device=device), trusts_engines)
