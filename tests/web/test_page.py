@@ -96,6 +96,22 @@ def test_a_failure_is_shown_as_one_and_other_shapes_mend_it(visit, add):
     assert page.evaluate("[document.documentElement.scrollWidth, document.images.length]") == [375, 0]
 
 
+def test_a_decoder_runs_as_it_opens_and_its_caches_change_together(visit, root):
+    text = """g (float[B, S] x, float[1] speed, float[B, "P + S"] mask, float[B, P] a, float[B, P] b, float[B, P] c)
+        => (float[B, T] y) {
+        past = Sum(a, b, c)  all = Concat<axis = 1>(past, x)  length = Shape<start = 1>(all)  last = Sub(length, one)
+        rate = Reciprocal(speed)  step = Cast<to = 7>(rate)  place = Mul(last, step)
+        seen = Gather<axis = 1>(mask, place)  y = Mul(all, seen) }"""
+    page = visit(export(root, build(text, one=np.array([1])), "--target", "wasm"))
+    assert status_at_rest(page) == "Done"
+    shapes = page.get_by_label("Shape").all()
+    shapes[4].fill("1, 7")
+    page.get_by_text("Use this shape for 2 more").tap()
+    assert [each.input_value() for each in shapes] == ["1, 128", "1", "1, 256", "1, 7", "1, 7", "1, 7"]
+    page.keyboard.press("Enter")
+    assert (status_at_rest(page), page.locator("dt").first.inner_text()) == ("Done", "y: float32 [1, 135]")
+
+
 def test_shapes_and_values_that_cannot_be_fed_are_refused_in_the_form(visit, add):
     page = visit(add)
     status_at_rest(page)
@@ -113,8 +129,8 @@ def test_shapes_and_values_that_cannot_be_fed_are_refused_in_the_form(visit, add
 
 
 def test_it_asks_for_shapes_that_it_cannot_find(visit, root):
-    text = "g (float[N] x) => (float[7001] y) { y = Reshape(x, shape) }"
-    page = visit(export(root, build(text, shape=np.array([7001])), "--target", "wasm"))
+    text = "g (float[N] x) => (float[M, 7001] y) { y = Reshape(x, shape) }"
+    page = visit(export(root, build(text, shape=np.array([-1, 7001])), "--target", "wasm"))
     assert re.match("Give the inputs' shapes.*Reshape.*7001", status_at_rest(page))
     page.keyboard.press("Control+a")
     page.keyboard.type("7001\n")

@@ -15,16 +15,40 @@ class Field {
   shape;
   /** @type {HTMLInputElement} */
   #fill;
+  #declared;
+  /** @type {HTMLButtonElement} */
+  #spread;
 
-  /** @param {Demo["inputs"][number]} input */
-  constructor(input) {
+  /** @param {Demo["inputs"][number]} input @param {Field[]} all The form's fields, once they are made. */
+  constructor(input, all) {
     const fieldset = element("inputs").appendChild(copyOf("input"));
     const declared = `${input.type} ${input.shape ? shapeText(input.shape) : "of any rank"}`;
     fillIn(fieldset, { ".name": input.name, ".declared": declared });
     this.#input = input;
+    this.#declared = input.shape && declared;
+    this.#spread = fieldset.querySelector("button");
     [this.shape, this.#fill] = fieldset.querySelectorAll("input");
     this.shape.placeholder = input.shape?.length === 0 ? "a scalar" : "such as 1, 3, 224, 224";
-    fieldset.oninput = () => this.#update();
+    fieldset.oninput = () => {
+      this.#update();
+      this.#offerShape(all);
+    };
+  }
+
+  /** A decoder has dozens of inputs that are declared alike, and must all change. @param {Field[]} all */
+  #offerShape(all) {
+    const isAlike = (/** @type {Field} */ other) => this.#declared && other.#declared === this.#declared;
+    const others = all.filter((other) => isAlike(other) && other.recipe.dims.join() !== this.recipe.dims.join());
+    this.#spread.hidden = !others.length || !this.shape.validity.valid;
+    this.#spread.textContent = `Use this shape for ${others.length} more like it`;
+    this.#spread.onclick = () => {
+      for (const other of others) {
+        other.shape.value = this.shape.value;
+        other.#update();
+      }
+      this.#update();
+      this.shape.focus();
+    };
   }
 
   /** @param {Recipe[]} example */
@@ -50,6 +74,7 @@ class Field {
     const isValid = type === "string" || (isFloat ? !Number.isNaN(Number(fill)) : /^-?\d+$/.test(fill));
     this.#fill.setCustomValidity(isValid ? "" : `Give one ${isFloat ? "" : "whole "}number for all the elements.`);
     this.shape.setCustomValidity(this.#shapeProblem(dims));
+    this.#spread.hidden = true;
   }
 
   /** @param {number[]} dims */
@@ -71,7 +96,9 @@ export function feedText(feed) {
 
 /** @param {Demo} demo */
 export function makeFields({ inputs, examples }) {
-  const fields = inputs.map((input) => new Field(input));
+  /** @type {Field[]} */
+  const fields = [];
+  for (const input of inputs) fields.push(new Field(input, fields));
   const choice = element("examples");
   choice.append(...examples.map((example, place) => new Option(`example ${place + 1}: ${feedText(example)}`)));
   choice.onchange = () => {

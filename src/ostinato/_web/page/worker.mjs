@@ -39,8 +39,8 @@ function dataOf({ name, type, dims, data, fill }) {
   if (typeof data === "string") return new Elements(Uint8Array.from(atob(data), (x) => x.charCodeAt(0)).buffer);
   const elements = new Elements(dataLength(type, volume(dims)));
   if (Elements.name.startsWith("Float")) {
-    // The same numbers each time, so that the providers' outputs can be compared.
-    return fill ? elements.fill(fill) : elements.map((/** @type {0} */ _, /** @type {number} */ i) => Math.sin(i * i));
+    // The same numbers each time, so that the providers' outputs can be compared. The first is 1, which suits a scale.
+    return fill ? elements.fill(fill) : elements.map((/** @type {0} */ _, /** @type {number} */ i) => Math.cos(i * i));
   }
   if (!type.includes("float")) return elements.fill(isPacked(type) ? 0x11 * (Number(fill ?? 1) & 15) : (fill ?? "1"));
   if (!fill || Number(fill) === 0) return elements;
