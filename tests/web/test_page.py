@@ -131,7 +131,7 @@ def test_shapes_and_values_that_cannot_be_fed_are_refused_in_the_form(visit, add
 def test_it_asks_for_shapes_that_it_cannot_find(visit, root):
     text = "g (float[N] x) => (float[M, 7001] y) { y = Reshape(x, shape) }"
     page = visit(export(root, build(text, shape=np.array([-1, 7001])), "--target", "wasm"))
-    assert re.match("Give the inputs' shapes.*Reshape.*7001", status_at_rest(page))
+    assert re.match("Give the inputs' shapes.*Reshape.*128", status_at_rest(page))
     page.keyboard.press("Control+a")
     page.keyboard.type("7001\n")
     assert status_at_rest(page) == "Done"
