@@ -41,8 +41,7 @@ class HostStep:
             arena.synchronize()
             arguments = [*map(np.ndarray.copy, self._views)]
         if isinstance(call, Readback):
-            elements = np.ravel(arguments[0])
-            return tuple([(name, int(elements[position])) for name, position in call.symbols.items()])
+            return tuple([(name, int(arguments[0].item(position))) for name, position in call.symbols.items()])
         if arena.in_flight:
             arena.synchronize()
         results = observe(call, self._compute, *arguments) if observe else self._compute(*arguments)

@@ -56,7 +56,9 @@ class HostValues:
             self.arena.synchronize()
             return on_host(replace(self._aliased.tensors[name], shape=shape))
         feed = self._feeds.get(name)
-        return feed.ravel()[: math.prod(shape)].reshape(shape) if isinstance(feed, np.ndarray) else None
+        if not isinstance(feed, np.ndarray):
+            return None
+        return feed if feed.shape == shape else feed.ravel()[: math.prod(shape)].reshape(shape)
 
 
 def shapes_of(operands: Sequence[Operand | None], values: Values) -> list[tuple[int, ...]]:
