@@ -27,6 +27,8 @@ from ostinato._symbolic.term import substitute
 _LINE = 64
 # In lanes. So many tiles have whole vectors of rows, whatever their height.
 _WIDEST_VECTOR = 16
+# A last panel that is at most one part in this many of the columns is compiled once, for any rows.
+_MINOR_SHARE = 6
 
 
 def with_fewest_batches(kernel: Contraction) -> Contraction:
@@ -124,7 +126,8 @@ class _Tiling:
         code, panels = self.code, self.panels
         left, stores = substitute((self.left, self.epilogue.stores), index)
         row = number * self.height
-        is_full = known_factor(self.rows) % self.height == 0 or (isinstance(self.rows, int) and len(self.heights) > 1)
+        is_even = known_factor(self.rows) % self.height == 0
+        is_full = is_even or (isinstance(self.rows, int) and len(self.heights) > 1)
         depth_block = index[self.depth_block]
         is_last = at_most(self.blocking.depth_blocks - 1, depth_block)
         if not self.is_transposed:
@@ -135,8 +138,15 @@ class _Tiling:
             columns = vectors(0, covered, self.lanes)
             operands = left, self.left_rows, self.blocking.steps, source, sums, less_than(0, depth_block)
             tile = Tile(code, *operands, panels.width, columns, panels.bundle, prefetch)
-            for height in self._fitting_heights(row):
-                tile.multiply(row, height, is_full, is_remainder=height < self.height)
+            if (
+                isinstance(count, int)
+                and count < panels.width
+                and covered * _MINOR_SHARE <= bounds(self.epilogue.columns)[0]
+            ):
+                tile.multiply(row, self.height, is_even, is_remainder=True)
+            else:
+                for height in self._fitting_heights(row):
+                    tile.multiply(row, height, is_full, is_remainder=height < self.height)
             if not self.is_transposed:
                 with code.when(is_last):
                     self.epilogue.store(stores, sums, row, panel * panels.width, count)

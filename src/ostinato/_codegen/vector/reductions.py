@@ -9,6 +9,7 @@ from typing import TypeVar
 from ostinato._codegen.vector.emitter import Emitter, MutableExpr
 from ostinato._codegen.vector.indices import Lane, lane_of
 from ostinato._codegen.vector.nests import merged, nest
+from ostinato._codegen.vector.shuffles import LONGEST_STRIDE
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Read, Reduction
 from ostinato._ir.operators import Op, identity
@@ -20,6 +21,7 @@ from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in,
 T = TypeVar("T")
 
 _WIDEST_WINDOW, _WIDEST_FILTER = 11, 32
+_MOST_UNROLLED_OPERATIONS = 96
 # The most terms that one lane sums before it adds them to a wider accumulator, which limits rounding error.
 BLOCK_TERMS = 512
 
@@ -87,7 +89,9 @@ def in_blocks(
 def is_window(axis: Axis, body: Expr) -> bool:
     """Whether a reduction's last axis is short enough to unroll. A filter's terms are one instruction each."""
     is_filter = isinstance(body, Apply) and all(isinstance(operand, Read) for operand in body.operands)
-    return isinstance(axis.extent, int) and 0 < axis.extent <= (_WIDEST_FILTER if is_filter else _WIDEST_WINDOW)
+    if not (isinstance(axis.extent, int) and 0 < axis.extent <= (_WIDEST_FILTER if is_filter else _WIDEST_WINDOW)):
+        return False
+    return axis.extent <= LONGEST_STRIDE or axis.extent * len(find(body, Apply)) <= _MOST_UNROLLED_OPERATIONS
 
 
 def _is_bound(reduction: Reduction) -> bool:
