@@ -42,6 +42,9 @@ def signal_convolution(length, taps, border, dilation=1, channels=64):
         (signal_convolution(n, 7, 9, dilation=3), [0, 2, 50]),
         (signal_convolution(n + 10, 11, 0), [1, 21]),
         (signal_convolution(71, 6, 0, dilation=2), [0]),
+        (signal_convolution(259, 3, 1), [0]),
+        (signal_convolution(n + 257, 3, 3, dilation=3), [0, 5]),
+        (signal_convolution(n + 257, 7, 6, dilation=2, channels=32), [0, 3]),
     ],
 )
 def test_a_convolution_in_stages_agrees_with_the_oracle(host, kernel, sizes):
@@ -65,10 +68,10 @@ def test_an_outlier_stays_within_its_windows(host, kernel, size, outlier):
 
 
 @pytest.mark.parametrize("outlier", [np.nan, -np.inf, 1e9])
-@pytest.mark.parametrize(("taps", "dilation"), [(5, 1), (7, 3), (9, 1)])
+@pytest.mark.parametrize(("taps", "dilation"), [(3, 2), (5, 1), (7, 3), (9, 1)])
 def test_an_outlier_in_a_signal_stays_within_its_windows(host, taps, dilation, outlier):
     """Where all of a run's windows have it, the error is in proportion to it, and so to the pixel's largest output."""
-    kernel = signal_convolution(n, taps, 3 * dilation, dilation)
+    kernel = signal_convolution(n + 256 * (taps == 3), taps, 3 * dilation, dilation)
     signal = random_arrays(kernel, 200)[kernel.left.buffer]
     signal[[0, -1, *range(7, len(signal), 41 * 64 + 1)]] = outlier
     ((got, expected),) = compare(host, kernel, 200, [signal])

@@ -58,8 +58,9 @@ class Outliers:
         bits = self.winograd.pixel(*pixels[-len(self.winograd.slid) :]).bitcast(DType.int32) & 0x7FFFFFFF
         largest = Reduction(DType.int32, Op.MAX, kernel.depth[-1:], bits)
         store = Store(self.magnitudes, ravel(pixels, extents(pixels)), largest)
-        with code.when(less_than(0, volume(kernel.rows))), shared(code, extents(pixels)) as place:
-            lower_row(code, (substitute(store, dict(zip(pixels, place))),), largest.axes, per_element=False)
+        ordered = self.winograd.in_order(pixels)
+        with code.when(less_than(0, volume(kernel.rows))), shared(code, extents(ordered)) as place:
+            lower_row(code, (substitute(store, dict(zip(ordered, place))),), largest.axes, per_element=False)
 
     def repair(self, code: Emitter) -> Dim:
         kernel, patches = self.winograd.kernel, self.winograd.patches

@@ -1,4 +1,4 @@
-"""Convolutions with fewer multiplications, by Winograd's minimal filtering: 3 by 3 ones, and long ones along one axis.
+"""Convolutions with fewer multiplications, by Winograd's minimal filtering: 3 by 3 ones, and those along one axis.
 
 The input is cut into overlapping patches, each of which yields a square or a run of outputs. A linear transform of the
 patches, and another of the weights, turn the convolution into one matrix product for each position in a patch. A third
@@ -21,6 +21,7 @@ from ostinato._codegen.vector.panels import is_packed_ahead
 from ostinato._codegen.vector.sliding import as_sliding
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import Array, DType
+from ostinato._heuristics import TYPICAL_SIZE, typical_stride
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Read, Store
 from ostinato._ir.operators import widen
 from ostinato._ir.scalar import Accumulator, Expr, masked
@@ -34,6 +35,8 @@ _FLOAT = DType.float32
 _PLANE_GAP = 16
 # Patches that overhang a small image, or a small phase of one, take from the saving.
 _LEAST_SAVING = 1.4
+# A signal this long repays a scheme that saves less. One of an unknown length may be a few frames.
+_LONG_ROW = 2 * TYPICAL_SIZE
 
 
 class _Choice(NamedTuple):
@@ -48,12 +51,14 @@ class _Choice(NamedTuple):
     least_depth: int
 
 
-def _choices(window: Shape) -> list[_Choice]:
+def _choices(window: Shape, row: int) -> list[_Choice]:
     match window:
         case (3, 3):
             return [_Choice(F4_3, 256, 256 * 256, 16), _Choice(F2_3, 36, 512 * 512, 16)]
+        case (3,) if row >= _LONG_ROW:
+            return [_Choice(F4_3, 32, 1024 * 1024, 32)]
         case (int(taps),) if 5 <= taps <= 16:
-            return [_Choice(F4_5 if taps == 5 else F4_4, 32, 512 * 512, 32)]
+            return [_Choice(F4_5 if taps == 5 else F4_4, 32, 512 * 512, 16 if row >= _LONG_ROW else 32)]
     return []
 
 
@@ -75,7 +80,8 @@ class Winograd:
         *window, channels = extents(plain.depth)
         inputs, outputs = size_hint(channels), size_hint(plain.columns[0].extent)
         side, pixels = min(map(size_hint, extents(plain.rows[-len(window) :]))), size_hint(volume(kernel.rows))
-        for scheme, fewest_pixels, most_weights, least_depth in _choices(tuple(window)):
+        row = size_hint(kernel.rows[-1].extent)
+        for scheme, fewest_pixels, most_weights, least_depth in _choices(tuple(window), row):
             winograd, is_large = Winograd(plain, scheme, first_scratch), side >= scheme.size and pixels >= fewest_pixels
             products = size_hint(volume(winograd.patches)) * winograd.places * winograd.pieces
             is_worth = is_large and products * _LEAST_SAVING <= pixels * size_hint(product(window))
@@ -135,10 +141,20 @@ class Winograd:
         depth = *loops([piece]), channel
         dense = place, *depth, column
         weights = Buffer(self.kernel.right.buffer.position, _FLOAT, volume(dense), True)
-        offset = substitute(offset_in(self.input_axes, place), {self.input_axes[-2]: self.patches[-1] + piece})
+        offset = substitute(self.offset_in(self.input_axes, place), {self.input_axes[-2]: self.patches[-1] + piece})
         left, right = Read(_FLOAT, (), self.scratch[0], offset), Read(_FLOAT, (), weights, ravel(dense, extents(dense)))
-        store = Store(self.scratch[1], offset_in(self.output_axes, place), Accumulator(_FLOAT))
-        return Contraction((store,), (place,), self.patches, (column,), depth, left, right)
+        store = Store(self.scratch[1], self.offset_in(self.output_axes, place), Accumulator(_FLOAT))
+        return Contraction((store,), (place,), self.in_order(self.patches), (column,), depth, left, right)
+
+    def in_order(self, axes: Axes) -> Axes:
+        """Axes that stand for the rows, as those lie in the input. The phases of a dilated window interleave there."""
+        strides = (typical_stride(self.kernel.left.offset, row) for row in self.kernel.rows)
+        return tuple(axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0]))
+
+    def offset_in(self, axes: Axes, place: Dim) -> Dim:
+        """In a scratch buffer, which has a plane of patches by channels for each place of a patch."""
+        ordered = *self.in_order(axes[:-1]), axes[-1]
+        return place * _plane(axes) + ravel(ordered, extents(ordered))
 
     @property
     def places(self) -> int:
@@ -156,8 +172,3 @@ class Winograd:
 
 def _plane(axes: Axes) -> Dim:
     return volume(axes) + _PLANE_GAP
-
-
-def offset_in(axes: Axes, place: Dim) -> Dim:
-    """In a scratch buffer, which has a plane of these axes for each place of a patch."""
-    return place * _plane(axes) + ravel(axes, extents(axes))

@@ -15,7 +15,7 @@ from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.minimal_filtering import Transform
 from ostinato._codegen.vector.nests import shared, sweep
 from ostinato._codegen.vector.reductions import emit_reductions, with_own_axes
-from ostinato._codegen.vector.winograd import Winograd, offset_in
+from ostinato._codegen.vector.winograd import Winograd
 from ostinato._dataclasses import dataclass
 from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Store
@@ -34,10 +34,10 @@ _BLOCK = 64
 def lower_inputs(code: Emitter, winograd: Winograd) -> Dim:
     axes, scheme, is_square = winograd.input_axes, winograd.scheme, len(winograd.slid) == 2
     *top, left = winograd.corner(axes[:-1])
-    with _blocks(code, axes) as block:
+    with _blocks(code, winograd, axes) as block:
         row_of = block.rows(winograd, scheme.inputs, lambda i, j: winograd.pixel(*(y + i for y in top), left + j))
         with code.loop(scheme.side if is_square else 1) as i:
-            places = block.placed(tuple(offset_in(axes, i * scheme.side + j) for j in range(scheme.side)))
+            places = block.placed(tuple(winograd.offset_in(axes, i * scheme.side + j) for j in range(scheme.side)))
             for each in block.vectors():
                 pairs = zip(block.at(places, each), scheme.inputs(*row_of(i, each)))
                 code.store(*(Store(winograd.scratch[0], place, value) for place, value in pairs))
@@ -49,9 +49,9 @@ def lower_outputs(code: Emitter, winograd: Winograd) -> Dim:
     axes, scheme, (*down, x) = winograd.output_axes, winograd.scheme, winograd.slid
 
     def product(i: int, j: Dim) -> Expr:
-        return read(winograd.scratch[1], offset_in(axes, i * scheme.side + j))
+        return read(winograd.scratch[1], winograd.offset_in(axes, i * scheme.side + j))
 
-    with _blocks(code, axes) as block:
+    with _blocks(code, winograd, axes) as block:
         row_of, results = block.rows(winograd, scheme.outputs, product), code.local(scheme.size * _BLOCK, _FLOAT)
         *top, left = map(block.placed, winograd.corner(winograd.patches))
         stores = block.placed(with_own_axes(winograd.kernel.stores))
@@ -106,8 +106,8 @@ class _Block:
 
 
 @contextmanager
-def _blocks(code: Emitter, axes: Axes) -> Iterator[_Block]:
-    *patches, channel = axes
+def _blocks(code: Emitter, winograd: Winograd, axes: Axes) -> Iterator[_Block]:
+    patches, channel = winograd.in_order(axes[:-1]), axes[-1]
     with shared(code, (*extents(patches), ceil_divide(channel.extent, _BLOCK))) as (*place, number):
         count = code.remaining(channel.extent, number * _BLOCK, _BLOCK)
         yield _Block(code, dict(zip(patches, place)), channel, number * _BLOCK, count)
