@@ -154,9 +154,9 @@ def _offset(x: Tensor, zero: Tensor | None) -> Tensor | None:
 
 
 def _as_signed(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Shifts unsigned weights by 128, since CPU instructions multiply unsigned bytes by signed ones."""
+    """Shifts an unsigned right operand by 128, since CPU instructions multiply unsigned bytes by signed ones."""
     offset = _offset(x, zero)
-    if x.dtype is DType.int8 or not x.is_constant or zero is None or offset is None:
+    if x.dtype is DType.int8 or zero is None or offset is None:
         return x, offset
     return (x ^ 128).astype(DType.int8), None if _is_all(zero, 128) else offset - 128
 
