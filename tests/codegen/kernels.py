@@ -430,6 +430,8 @@ KERNELS = {
     "fed_product": (product(FLOAT, FLOAT, columns=53, depth=19, batch=2, constant=False), [0, 1, 9]),
     "fed_halves": (product(HALF, HALF, rows=5, columns=n + 2, depth=9, constant=False), [0, 24, 47]),
     "deep_fed_product": (product(FLOAT, FLOAT, rows=9, columns=200, depth=2400, constant=False), [0]),
+    "fed_bytes": (product(DType.uint8, DType.int8, columns=21, depth=24, batch=2, constant=False), [0, 1, 9]),
+    "free_bytes": (product(DType.int8, DType.int8, rows=5, columns=n + 2, depth=2 * n, constant=False), [0, 19]),
     "vector_product": (product(FLOAT, FLOAT, rows=1, depth=n, constant=False), [0, 50]),
     "transposed_product": (transposed_product(), [1, 13]),
     "planar_product": (planar_product(FLOAT, 1, 29), [0, 1, 128, 203]),

@@ -17,6 +17,7 @@ KERNELS = {
     "unsigned by fours": (product(U8, I8, rows=9, columns=16, depth=20, batch=2), [0]),
     "signed by fours": (product(I8, I8, rows=3, columns=27, depth=12), [0]),
     "by pairs": (product(U8, I8, rows=5, columns=13, depth=34), [0]),
+    "fed": (product(U8, I8, columns=19, depth=24, batch=2, constant=False), [0, 1, 7]),
     "unsigned convolution": (image_convolution(3, n, 8, 12, types=(U8, I8)), [2, 37]),
     "signed convolution": (image_convolution(1, 6, 4, 8, types=(I8, I8)), [0]),
 }

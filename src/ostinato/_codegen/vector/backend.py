@@ -153,29 +153,30 @@ class VectorBackend:
             return self._matrix_product(product, bucket, scratch)
         if winograd := Winograd.of(kernel, scratch):
             return self._winograd(winograd)
-        panels, source = Panels.of(kernel, self.machine), kernel.right.buffer
-        element = source.dtype if panels.bundle > 1 else panels.dtype
-        packings = {source.position: ReadablePacking(panels.pack, element, panels.read)}
+        panels = Panels.of(kernel, self.machine)
         if panels.bundle == 2:
             copy, wide = with_wide(kernel, "left", DType.int16, scratch)
-            return _Stages([("", _tiled(wide, panels, source))], (), packings).after(
-                "widen", _loops(copy), *copy.written
-            )
-        if is_packed_ahead(kernel) and volume(kernel.columns) != 1:
+            return self._panels(wide, panels, bucket, scratch + 1).after("widen", _loops(copy), *copy.written)
+        return self._panels(kernel, panels, bucket, scratch)
+
+    def _panels(self, kernel: Contraction, panels: Panels, bucket: Bucket, scratch: int) -> _Stages:
+        source = kernel.right.buffer
+        if is_packed_ahead(kernel) and (volume(kernel.columns) != 1 or panels.bundle == 2):
+            element = source.dtype if panels.bundle > 1 else panels.dtype
+            packings = {source.position: ReadablePacking(panels.pack, element, panels.read)}
             if bucket.rows == 1 and gemv.suits(kernel, panels):
                 tile = Tile("gemv", partial(gemv.lower, kernel=kernel, panels=panels), kernel.written)
                 return _Stages([("", tile)], (), packings)
             return _Stages([("", _tiled(kernel, panels, source))], (), packings)
         if volume(kernel.rows) == 1 or volume(kernel.columns) == 1:
             return _Stages([("", _loops(_untiled(kernel)))])
-        if panels.holds_as_is(kernel):
+        if panels.bundle == 1 and panels.holds_as_is(kernel):
             return _Stages([("", _tiled(kernel, panels, source))])
-        if contraction.packs_locally(kernel, panels, self.machine):
+        if panels.bundle == 1 and contraction.packs_locally(kernel, panels, self.machine):
             return _Stages([("", _tiled(kernel, panels, None))])
-        packed = Buffer(scratch, source.dtype, panels.size, False)
-        return _Stages([("", _tiled(kernel, panels, packed))]).after(
-            "pack", _loops(panels.packing(kernel, packed)), packed
-        )
+        packed = Buffer(scratch, source.dtype, panels.size * panels.bundle, False)
+        copy = _loops(panels.packing(kernel, packed))
+        return _Stages([("", _tiled(kernel, panels, packed))]).after("pack", copy, packed)
 
     def _matrix_product(self, product: MatrixProduct, bucket: Bucket, scratch: int) -> _Stages:
         rows, kernel = product.rows, product.rows.kernel

@@ -26,7 +26,7 @@ _SIGNS = -0x7F7F7F80
 
 
 def bundle_of(kernel: Contraction, machine: Machine) -> int:
-    """How many steps of depth one dot product takes, given that the weights are packed ahead."""
+    """How many steps of depth one dot product takes."""
     left, right = kernel.left, kernel.right
     if not (machine.has_pair_dot and multiplies_bytes(kernel) and kernel.depth):
         return 1

@@ -48,7 +48,9 @@ class Panels:
         lanes = machine.lanes(kernel.left.dtype)
         apart = max(len(kernel.columns) - 1, 0) if _is_ragged(kernel, lanes) else 0
         groups, columns = kernel.columns[:apart], kernel.columns[apart:]
-        bundle = bundle_of(kernel, machine) if is_packed_ahead(kernel) else 1
+        # A product with a vector is not tiled unless its weights are packed ahead.
+        is_tiled = is_packed_ahead(kernel) or 1 not in (volume(kernel.rows), volume(kernel.columns))
+        bundle = bundle_of(kernel, machine) if is_tiled else 1
         # A product of integers needs a register of its own.
         width = _width(volume(columns), lanes, 2 if bundle > 1 and machine.registers <= 16 else _VECTORS)
         stack = volume(kernel.batch), ravel(kernel.batch, extents(kernel.batch))
@@ -109,10 +111,11 @@ class Panels:
 
     def packing(self, kernel: Contraction, packed: Buffer) -> Pointwise:
         """Does at run time what `pack` does for weights."""
-        panel, place = Axis(self.count, "panel"), Axis(self.width, "place")
-        axes = *self.batch, *self.groups, panel, *self.depth, place
+        panel, place, member = Axis(self.count, "panel"), Axis(self.width, "place"), Axis(self.bundle, "member")
+        axes = *self.batch, *self.groups, panel, *self.depth, place, *[member] * (self.bundle > 1)
         column = panel * self.width + place
-        value = masked(kernel.right, (less_than(column, volume(self.columns)),))
+        steps = {kernel.depth[-1]: self.depth[-1] * self.bundle + member} if self.bundle > 1 else {}
+        value = masked(substitute(kernel.right, steps), (less_than(column, volume(self.columns)),))
         offset = ravel(axes, [axis.extent for axis in axes])
         return Pointwise((Store(packed, offset, substitute(value, point_at(column, self.columns))),), axes)
 
