@@ -89,3 +89,11 @@ def test_a_tied_table_is_downloaded_once(root, name):
     assert sum(file.stat().st_size for file in folder.glob("weights-*")) < 1.1 * nbytes
     got = in_node(folder, RUN_EACH, provider="wasm", feeds=FEEDS, model=None)
     assert_close(got, [reference(model).run(None, feed) for feed in FEEDS], tolerance)
+
+
+@pytest.mark.parametrize(("side", "grows"), [("H, W", False), ("14, 14", False), ("28, 28", True)])
+def test_wide_filters_grow_only_for_a_large_image(root, side, grows):
+    filters = normal(160, 160, 3, 3)
+    model = build(f"g (float[N, 160, {side}] x) => (float[N, 160, A, B] y) {{ y = Conv(x, w) }}", w=filters)
+    downloaded = sum(file.stat().st_size for file in export(root, model, "--target", "wasm").glob("weights-*"))
+    assert (downloaded > 1.1 * filters.nbytes) == grows

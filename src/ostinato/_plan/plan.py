@@ -23,6 +23,8 @@ Location: TypeAlias = int | str
 TUNED, FLOAT16 = "tuned", "fp16"
 # Its Plans append to their inputs in place wherever they can, without being asked to by an example.
 APPENDS = "appends"
+# Its packed weights are downloaded, so their size counts as well as their speed.
+COMPACT = "compact"
 # A feature of a CPU target: its products round float32 operands to bfloat16.
 BFLOAT16 = "bf16"
 

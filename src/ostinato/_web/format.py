@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from ostinato._ir.instructions import Origin, instructions
-from ostinato._plan.plan import APPENDS, HostCall, Plan, Target
+from ostinato._plan.plan import APPENDS, COMPACT, HostCall, Plan, Target
 from ostinato._plan.schema import encode_signature
 from ostinato._plan.signature import Signature
 
@@ -19,8 +19,12 @@ def to_bytes(document: object) -> bytes:
 
 
 def web_target(provider: str, architecture: str = "", features: Sequence[str] = ()) -> Target:
-    """On WebAssembly, an engine's features change only the binary."""
+    """For compiling in a browser. On WebAssembly, an engine's features change only the binary."""
     return Target(provider, architecture, (APPENDS,) if provider == "wasm" else (APPENDS, *features))
+
+
+def exported_target(provider: str) -> Target:
+    return Target(provider, "", (APPENDS, COMPACT))
 
 
 def host_nodes(plan: Plan) -> list[Origin]:

@@ -24,7 +24,7 @@ from ostinato._storage.cache import Cache
 from ostinato._storage.source import ModelFiles
 from ostinato._symbolic.term import postorder
 from ostinato._types import TensorType
-from ostinato._web.format import Json, host_nodes, signature_json, to_bytes, web_target
+from ostinato._web.format import Json, exported_target, host_nodes, signature_json, to_bytes
 from ostinato._web.parts import digest, part_json, write_kernels, write_weights
 from ostinato._web.site import Site, operator_name
 
@@ -79,7 +79,7 @@ def _export_model(source: Source, files: ModelFiles, file: str, site: Site, cach
     compiled_models, declined = {}, {}
     for provider in source.providers:
         try:
-            compiled_models[provider] = _compiled(files, web_target(provider), examples, cache)
+            compiled_models[provider] = _compiled(files, exported_target(provider), examples, cache)
         except Unsupported as error:
             if provider == "wasm" or "wasm" not in source.providers:
                 raise

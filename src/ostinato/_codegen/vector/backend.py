@@ -151,7 +151,7 @@ class VectorBackend:
     def _contraction(self, kernel: Contraction, bucket: Bucket, scratch: int) -> _Stages:
         if product := MatrixProduct.of(kernel, self.machine):
             return self._matrix_product(product, bucket, scratch)
-        if winograd := Winograd.of(kernel, scratch):
+        if winograd := Winograd.of(kernel, scratch, self.machine.downloads_weights):
             return self._winograd(winograd)
         panels = Panels.of(kernel, self.machine)
         if panels.bundle == 2:

@@ -20,7 +20,7 @@ class Machine:
     """What lowering knows of a processor. Indices are of type `index`.
 
     `byte_dot` says for which weights it has BYTE_DOT. Small ones are within 64 of zero. A tile of PAIR_DOT needs
-    `pair_dot_registers` besides its operands and sums.
+    `pair_dot_registers` besides its operands and sums. If it `downloads_weights`, packing must keep them small.
     """
 
     vector_bytes: int
@@ -36,6 +36,7 @@ class Machine:
     has_square_dot: bool = False
     has_matrices: bool = False
     rounds_to_bfloat16: bool = False
+    downloads_weights: bool = False
     index: DType = DType.int64
 
     def lanes(self, dtype: DType = DType.float32) -> int:

@@ -25,7 +25,7 @@ from ostinato._heuristics import TYPICAL_SIZE, typical_stride
 from ostinato._ir.kernel import Axes, Buffer, Contraction, Read, Store
 from ostinato._ir.operators import widen
 from ostinato._ir.scalar import Accumulator, Expr, masked
-from ostinato._symbolic.dim import Axis, Dim, Shape, ceil_divide, evaluate, less_than, product
+from ostinato._symbolic.dim import Axis, Dim, Shape, bounds, ceil_divide, evaluate, less_than, product
 from ostinato._symbolic.index import axes_of, extents, loops, ravel, volume
 from ostinato._symbolic.term import substitute
 
@@ -37,6 +37,8 @@ _PLANE_GAP = 16
 _LEAST_SAVING = 1.4
 # A signal this long repays a scheme that saves less. One of an unknown length may be a few frames.
 _LONG_ROW = 2 * TYPICAL_SIZE
+# Weights grow up to fivefold. Past this product of the channels, only a large image saves enough to download that.
+_MOST_DOWNLOADED_WEIGHTS, _PIXELS_WORTH_A_DOWNLOAD = 128 * 128, 512
 
 
 class _Choice(NamedTuple):
@@ -74,12 +76,15 @@ class Winograd:
     first_scratch: int
 
     @staticmethod
-    def of(kernel: Contraction, first_scratch: int) -> Winograd | None:
+    def of(kernel: Contraction, first_scratch: int, is_downloaded: bool = False) -> Winograd | None:
         if kernel.left.dtype is not _FLOAT or not is_packed_ahead(kernel) or not (plain := as_sliding(kernel)):
             return None
         *window, channels = extents(plain.depth)
         inputs, outputs = size_hint(channels), size_hint(plain.columns[0].extent)
         side, pixels = min(map(size_hint, extents(plain.rows[-len(window) :]))), size_hint(volume(kernel.rows))
+        least_pixels = bounds(volume(plain.rows[-len(window) :]))[0]
+        if is_downloaded and inputs * outputs > _MOST_DOWNLOADED_WEIGHTS and least_pixels < _PIXELS_WORTH_A_DOWNLOAD:
+            return None
         row = size_hint(kernel.rows[-1].extent)
         for scheme, fewest_pixels, most_weights, least_depth in _choices(tuple(window), row):
             winograd, is_large = Winograd(plain, scheme, first_scratch), side >= scheme.size and pixels >= fewest_pixels
