@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from ostinato._cli.application import run_application
@@ -97,3 +98,34 @@ def test_wide_filters_grow_only_for_a_large_image(root, side, grows):
     model = build(f"g (float[N, 160, {side}] x) => (float[N, 160, A, B] y) {{ y = Conv(x, w) }}", w=filters)
     downloaded = sum(file.stat().st_size for file in export(root, model, "--target", "wasm").glob("weights-*"))
     assert (downloaded > 1.1 * filters.nbytes) == grows
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "body"),
+    [
+        (np.uint8, (), "w = DequantizeLinear(codes, scale, zero)"),
+        (np.int8, (300,), "w = DequantizeLinear(codes, scale, zero)"),
+        (np.uint8, (300,), "t = DequantizeLinear<axis = 0>(rows, scale, zero)  w = Transpose(t)"),
+        (np.int8, (), "t = Transpose(rows)  w = DequantizeLinear(t, scale)"),
+    ],
+)
+def test_weights_that_are_dequantised_are_downloaded_as_bytes(root, tab, dtype, columns, body):
+    codes = np.random.default_rng(0).integers(0, 256, (384, 300), np.uint8).view(dtype)
+    weights = {"codes": codes, "rows": codes.T, "scale": normal(*columns), "zero": codes[0] if columns else codes[0, 0]}
+    text = f"g (float[B, N, 384] x) => (float[B, N, 300] y) {{ {body}  y = MatMul(x, w) }}"
+    model = build(text, **{name: each for name, each in weights.items() if name in body})
+    folder, feeds = export(root, model), [{"x": normal(1, 1, 384)}, {"x": normal(2, 9, 384)}]
+    assert sum(file.stat().st_size for file in folder.glob("weights-*")) < 2 * 1.2 * codes.nbytes
+    zero, scale = (weights[name].astype(np.float32) * (name in body) for name in ("zero", "scale"))
+    for provider in ("wasm", "webgpu"):
+        got = tab.run(folder, RUN_EACH, provider=provider, feeds=feeds, model=None)
+        assert_close(got, [[feed["x"] @ ((codes - zero) * scale)] for feed in feeds], 1e-5)
+
+
+def test_weights_may_be_dequantised_by_an_input(root):
+    body = "w = DequantizeLinear(codes, scale)  y = MatMul(x, w)"
+    codes = np.arange(160, dtype=np.uint8).reshape(32, 5)
+    model = build(f"g (float[N, 32] x, float scale) => (float[N, 5] y) {{ {body} }}", codes=codes)
+    feed = {"x": normal(3, 32), "scale": normal()}
+    got = in_node(export(root, model, "--target", "wasm"), RUN_EACH, provider="wasm", feeds=[feed], model=None)
+    assert_close(got, [[feed["x"] @ (codes * feed["scale"])]])

@@ -1,7 +1,7 @@
 """Multiplies the codes themselves where both operands of a product are dequantised, as in a QDQ model.
 
 A scale that does not vary along the depth can be applied to the sum instead. A sum of bytes is then exact.
-Codes of float8 are multiplied as float16, which holds each exactly.
+Codes of float8 are multiplied as float16, which holds each exactly. Weights of bytes that meet floats can stay bytes.
 """
 
 from __future__ import annotations
@@ -15,16 +15,18 @@ import numpy as np
 from ostinato._codegen.backend import Hardware
 from ostinato._compiler.context import Context
 from ostinato._compiler.ops.integer_products import BUNDLE, centred_convolution, integer_product
+from ostinato._compiler.ops.microsoft.blocks import SMALLEST_BLOCK
 from ostinato._dtypes import DType
 from ostinato._heuristics import FEW_CHANNELS
 from ostinato._ir.graph import Graph
 from ostinato._ir.operators import Op
-from ostinato._ir.primitives import Convolution, MatMul
+from ostinato._ir.primitives import Convolution, MatMul, QuantizedMatMul
 from ostinato._ir.scalar import Apply, Const, Expr, scalar
-from ostinato._ir.tensor import Load, Map, Tensor, Value, contents_of, tabulate
+from ostinato._ir.tensor import Load, Map, Tensor, Value, constant, contents_of, tabulate
+from ostinato._plan.plan import COMPACT
 from ostinato._symbolic.constraints import Constraints, Facts, collecting
 from ostinato._symbolic.dim import Axis, Shape, bounds, product
-from ostinato._symbolic.index import at
+from ostinato._symbolic.index import at, symbols
 from ostinato._symbolic.term import find
 
 _BYTES = (DType.int8, DType.uint8)
@@ -58,9 +60,10 @@ def narrow_products(graph: Graph, context: Context) -> Graph:
             return value
         if context.hardware.multiplies_halves and (narrowed := _in_halves(value)) is not value:
             return narrowed
-        if not _gains(value, context.hardware):
-            return value
-        return _product(value) if isinstance(value, MatMul) else _convolution(value)
+        if _gains(value, context.hardware):
+            value = _product(value) if isinstance(value, MatMul) else _convolution(value)
+        is_compact = COMPACT in context.target.features
+        return _with_packed_weights(value) if is_compact and isinstance(value, MatMul) else value
 
     # Lowering has settled all the sizes, so no condition that is noted here is new.
     with collecting(Constraints(Facts({}))):
@@ -94,6 +97,31 @@ def _convolution(value: Convolution) -> Tensor:
     plain = replace(value, dtype=DType.int32, input=x, filters=filters)
     sums = centred_convolution(plain, x_zero, zero.reshape([zero.size]))
     return _scaled(value, sums, left.scale * at(right.scale, [channel], value.axes[1:2]))
+
+
+def _with_packed_weights(value: MatMul) -> Tensor:
+    """Where only the weights are dequantised. Folding that would make them four times as large."""
+    step, column = value.right.axes[-2:]
+    depth, columns = value.right.shape[-2:]
+    right = _quantized(value.right, (column,))
+    if not (right and isinstance(depth, int) and isinstance(columns, int) and depth % SMALLEST_BLOCK == 0):
+        return value
+    codes, factors = contents_of(right.code.tensor), (right.zero, right.scale)
+    are_known = all(each.tensor.is_constant for each in find(factors, Load)) and not symbols(factors)
+    if codes is None or not are_known or right.code.index not in ((step, column), (column, step)):
+        return value
+    rows = codes.T if right.code.index == (step, column) else codes
+    if rows.shape != (columns, depth):
+        return value
+    middle = 128 if codes.dtype == np.int8 else 0
+    words = constant(np.ascontiguousarray(rows.view(np.uint8) ^ middle if middle else rows).view(np.uint32))
+
+    def by_block(factor: Expr) -> Tensor:
+        shape = columns, depth // (depth & -depth)
+        return tabulate(DType.float32, shape, lambda i, _: at(factor.astype(DType.float32), [column], [i]))
+
+    tables = words, by_block(right.scale), by_block(right.zero + middle)
+    return QuantizedMatMul(value.dtype, value.shape, value.left, *tables, False, 8)
 
 
 def _in_halves(value: MatMul | Convolution) -> Tensor:

@@ -22,7 +22,7 @@ from ostinato._ir.tensor import Constant, Map, Tensor, constant, full, tabulate
 from ostinato._symbolic.constraints import require, require_same, specialize
 from ostinato._symbolic.dim import Dim, at_most, ceil_divide
 
-_SMALLEST_BLOCK = 16
+SMALLEST_BLOCK = 16
 # For each byte of four codes, the same codes in four bits each.
 _NIBBLES = np.array([sum((byte >> 2 * i & 3) << 4 * i for i in range(4)) for byte in range(256)], np.uint16)
 
@@ -41,7 +41,7 @@ class BlockWeights:
     @property
     def can_stay_packed(self) -> bool:
         are_known = self.scales.is_constant and (self.zeros is None or self.zeros.is_constant)
-        return are_known and self._bytes is not None and self.block % _SMALLEST_BLOCK == 0
+        return are_known and self._bytes is not None and self.block % SMALLEST_BLOCK == 0
 
     @property
     def _bytes(self) -> Array | None:
