@@ -171,7 +171,12 @@ class OperatorPrinter:
         a, b = (a, b) if b.number is None else (b, a)
         result = self._select(Op.LESS, *((a, b) if op is Op.MIN else (b, a)), a, b)
         may_be_nan = a.type.dtype.is_float and (a.number is None or math.isnan(a.number))
-        return self._select(Op.NOT_EQUAL, a, a, a, result) if may_be_nan else result
+        if not may_be_nan:
+            return result
+        # A NaN with all its bits set takes an OR. Choosing `a` takes a blend, or a masked store where `a` was loaded.
+        return self._select(
+            Op.NOT_EQUAL, a, a, constant(a.type, b"\xff" * a.type.dtype.itemsize * a.type.lanes), result
+        )
 
     def _divide(self, op: Op, a: Operand, b: Operand) -> Operand:
         """Avoids the two divisions that trap: by 0, and of the least integer by -1."""
