@@ -76,7 +76,8 @@ def interior(stores: Stores, axis: Axis, width: int) -> Interior:
                 return replace(term, mask=tuple(each for each in mask if not assumed(each)))
         return term
 
-    may_split = width > 1 and typical(axis.extent) >= _FEWEST_VECTORS * width and not updates(stores)
+    vectors = _FEWEST_VECTORS // 2 if _has_slow_borders(stores, axis) else _FEWEST_VECTORS
+    may_split = width > 1 and typical(axis.extent) >= vectors * width and not updates(stores)
     return Interior(transform(stores, plain) if may_split else stores, maximum(*lows), minimum(*highs))
 
 
@@ -97,15 +98,15 @@ def sweep_split(
     if inner.stores == stores:
         for vectors in sweep(code, count, width, unroll):
             yield stores, [Vector(start + each.start, each.lane) for each in vectors]
-    elif _masks_are_slow(stores, axis):
+    elif _has_slow_borders(stores, axis) and _when_large(inner.low + axis.extent - inner.high) <= 2 * width:
         yield from _with_scalar_borders(code, stores, inner, start, count, width)
     else:
         yield from _with_vector_borders(code, stores, inner, axis, start, count, width)
 
 
-def _masks_are_slow(stores: Stores, axis: Axis) -> bool:
-    """Only contiguous words can be loaded under a mask."""
-    padded = (read for read in find(stores, Read) if axis in loops(read.mask))
+def _has_slow_borders(stores: Stores, axis: Axis) -> bool:
+    """Only contiguous words can be loaded under a mask, and a clamped index takes a gather."""
+    padded = (read for read in find(stores, Read) if axis in loops((*read.mask, *find(read.offset, Extremum))))
     return any(read.buffer.dtype.itemsize < 4 or stride(read.offset, axis) != 1 for read in padded)
 
 
