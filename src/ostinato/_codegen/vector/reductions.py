@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from ostinato._dtypes import DType
 from ostinato._ir.kernel import Axes, Read, Reduction
 from ostinato._ir.operators import Op, identity
 from ostinato._ir.scalar import Apply, Expr, Holds, scalar
-from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide
+from ostinato._symbolic.dim import Axis, Dim, bounds, ceil_divide, maximum, minimum
 from ostinato._symbolic.index import volume
 from ostinato._symbolic.term import Term, find, postorder, substitute, terms_in, transform
 
@@ -120,6 +121,18 @@ def _step(
     sums = [Expr.apply(reduction.op, total.get(), value) for reduction, total, value in zip(reductions, totals, values)]
     for total, value in zip(totals, sums):
         total.set(value)
+
+
+def without_padding(code: Emitter, reductions: Sequence[Reduction], axis: Axis) -> tuple[Axis, list[Reduction]]:
+    """Ends an axis where all the reductions' terms become neutral, as the last chunk of a split row does."""
+    needed = [_needed(each.body, start(each), each.op) for each in reductions]
+    for condition in needed[0]:
+        length = condition + axis + 1
+        if all(condition in others for others in needed) and not find(length, Axis):
+            shorter = Axis(code.named(minimum(maximum(length, 0), axis.extent), axis.extent + 1), axis.name)
+            bodies = substitute(_assuming(tuple(each.body for each in reductions), [condition]), {axis: shorter})
+            return shorter, [replace(each, body=body) for each, body in zip(reductions, bodies)]
+    return axis, list(reductions)
 
 
 def _shared_conditions(reductions: Sequence[Reduction], bodies: Sequence[Expr]) -> list[Dim]:

@@ -12,7 +12,7 @@ from ostinato._codegen.vector.emitter import Emitter, read
 from ostinato._codegen.vector.indices import Lane
 from ostinato._codegen.vector.nests import Vector, merged, nest, shared, sweep, vector
 from ostinato._codegen.vector.points import Points
-from ostinato._codegen.vector.reductions import BLOCK_TERMS, in_blocks, start
+from ostinato._codegen.vector.reductions import BLOCK_TERMS, in_blocks, start, without_padding
 from ostinato._ir.arithmetic import where
 from ostinato._ir.kernel import Axes, Reduction, Rowwise, Store
 from ostinato._ir.operators import Op
@@ -70,6 +70,9 @@ def _pass(code: Emitter, columns: Axes, unroll: int, narrows: bool) -> Iterator[
 
 def reduce_row(code: Emitter, reductions: Sequence[Reduction], columns: Axes, kept: Store | None) -> list[Expr]:
     most = BLOCK_TERMS * code.machine.lanes()
+    if not kept:
+        last, reductions = without_padding(code, reductions, columns[-1])
+        columns = *columns[:-1], last
     return in_blocks(code, reductions, columns, most, partial(_reduce_block, code, reductions, kept))
 
 
