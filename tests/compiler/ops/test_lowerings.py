@@ -142,4 +142,5 @@ def test_a_model_with_free_sizes_agrees_with_onnxruntime(row):
     nodes, shapes, *opset = row
     inputs = feeds(shapes)
     opened = agree(model(nodes, inputs[0], *opset), *inputs)
-    assert not opened.stats()["host_nodes"]
+    # The CPU sorts in NumPy where k is not known.
+    assert len(opened.stats()["host_nodes"]) == ("largest = 0>(x, a)" in nodes)
