@@ -58,7 +58,6 @@ LOOKUPS = [
     ('ScatterElements<axis = 1, reduction = "max">(x, w, z)', "3x5,3x9:int64<5,3x9"),
     ('ScatterND<reduction = "add">(x, w, z)', "4x3,9x1:int64<4,9x3 2x1,0x1:int64,0x1"),
     ("y, u = TopK(x, [3])", "2x5 1x3 0x4 2x70 1x1500 1x40000"),
-    ("a = Shape<start = 0, end = 1>(x); y, u = TopK<axis = 0, largest = 0>(x, a)", "1x2:int64 1100x2:int64"),
 ]
 REDUCTIONS = [
     ("ReduceSum<keepdims = 0>(x, [0])", MATRICES),
@@ -142,5 +141,4 @@ def test_a_model_with_free_sizes_agrees_with_onnxruntime(row):
     nodes, shapes, *opset = row
     inputs = feeds(shapes)
     opened = agree(model(nodes, inputs[0], *opset), *inputs)
-    # The CPU sorts in NumPy where k is not known.
-    assert len(opened.stats()["host_nodes"]) == ("largest = 0>(x, a)" in nodes)
+    assert not opened.stats()["host_nodes"]

@@ -7,7 +7,7 @@ from ostinato._ir.tensor import Reduce
 from ostinato._symbolic.index import loops, volume
 from tests.compiler.ops.tables import feeds, model
 from tests.compiler.oracle import TARGETS, agree_at_every_stage, programs
-from tests.support import normal, session
+from tests.support import agree, normal, session
 
 
 def stable_top(x, k):
@@ -60,6 +60,18 @@ def test_the_cpu_leaves_only_long_sorts_to_numpy():
         for rows in (x, x[:0], x):
             np.testing.assert_array_equal(opened.run(None, {"x": rows})[1], stable_top(rows, k)[1])
         assert len(opened.stats()["host_nodes"]) == on_host
+
+
+def test_a_sort_of_a_free_length_agrees_with_onnxruntime():
+    nodes = "a = Shape<start = 0, end = 1>(x); y, u = TopK<axis = 0, largest = 0>(x, a)"
+    given = feeds("1x2:int64 1100x2:int64")
+    opened = agree(model(nodes, given[0]), *given)
+    assert len(opened.stats()["host_nodes"]) == 1
+
+
+def test_a_fed_k_of_a_short_row_stays_compiled():
+    feed = {"x": normal(3, 100), "k": np.int64([7])}
+    assert not agree(model("y, u = TopK(x, k)", feed, fixed=[0, 1]), feed).stats()["host_nodes"]
 
 
 @pytest.mark.parametrize("length", [300, 40_000])

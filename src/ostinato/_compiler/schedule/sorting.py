@@ -76,7 +76,7 @@ def least_items(key: Element, shape: Shape, count: Dim, hardware: Hardware) -> T
     def item(row: Shape, i: Dim) -> Expr:
         return key(row, i).astype(DType.int64) << 32 | scalar(i, DType.int64)
 
-    is_hosted = hardware.shares_host and typical(count) >= MIN_HOST_SORT
+    is_hosted = hardware.shares_host and min(typical(count), bounds(shape[-1])[1]) >= MIN_HOST_SORT
     sorter = (_HostSorter if is_hosted else _Sorter)(
         shape[:-1], count, _Costs(hardware.launch_operations, hardware.wide_comparison)
     )
