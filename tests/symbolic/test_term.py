@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,10 @@ def test_a_term_is_one_instance_however_its_fields_are_given():
     assert Symbol("N", 0) is Symbol(low=0, name="N") is replace(Symbol("M"), name="N") is N
     with pytest.raises(TypeError, match=r"Symbol.*lowest"):
         Symbol("N", lowest=0)
+
+
+def test_a_term_that_is_unpickled_is_the_same_instance():
+    assert pickle.loads(pickle.dumps(INDEX)) is INDEX
 
 
 def test_a_search_finds_subclasses_and_unions_children_first():

@@ -63,6 +63,10 @@ class Interned:
     def __post_init__(self) -> None:
         """Runs once for each instance."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or one that is unpickled, is interned too."""
+        return type(self), self.fields
+
 
 def _constructor(cls: type[Interned]) -> Callable[..., Any]:
     def forget(entry: _Entry, instances: object = cls._instances, remove: Any = _remove_dead_weakref) -> None:
