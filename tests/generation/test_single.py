@@ -169,7 +169,8 @@ def test_a_text_does_not_keep_starting_the_collector():
 
 
 def test_a_profile_that_begins_in_the_middle_of_a_text_sees_the_next_step(tmp_path):
-    made = generator(opened(), prompt_of(5), max_length=40)
+    (model := opened())._idle.clear()
+    made = generator(model, prompt_of(5), max_length=40)
     for _ in range(4):
         made.generate_next_token()
     profile = profiler.start(str(tmp_path / "steps"))
